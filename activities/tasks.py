@@ -1,0 +1,70 @@
+"""The activity that runs a graph's tasks."""
+
+import asyncio
+from collections.abc import Sequence
+from contextlib import suppress
+
+from temporalio import activity
+from temporalio.common import RawValue
+from temporalio.exceptions import ApplicationError
+
+from perdure._messages import Advance, Outcome
+from perdure.graphs.stepping import Stepper, Superseded
+
+
+class GraphTasks:
+    """Runs users' code on `graph_loop`, and heartbeats from the worker's own loop, which it cannot block."""
+
+    def __init__(self, stepper: Stepper, graph_loop: asyncio.AbstractEventLoop, lease: float) -> None:
+        self._stepper, self._graph_loop, self._lease = stepper, graph_loop, lease
+
+    @activity.defn(dynamic=True)
+    async def advance(self, arguments: Sequence[RawValue]) -> Outcome:
+        """Dynamic, because the activity's type is the node's name."""
+        request = activity.payload_converter().from_payload(arguments[0].payload, Advance)
+        visit = _Visit(self._stepper, request, self._graph_loop)
+        lease = activity.info().heartbeat_timeout
+        beat = min(lease.total_seconds() / 4, 0.5) if lease else 0.5
+        try:
+            while not (await asyncio.wait([visit.outcome], timeout=beat))[0]:
+                activity.heartbeat()
+        except asyncio.CancelledError:
+            await visit.cancel(patience=self._lease)
+            raise
+        try:
+            return visit.outcome.result().model_copy(update={"lease_seconds": self._lease})
+        except Superseded as error:
+            raise ApplicationError(str(error), type="Superseded", non_retryable=True) from None
+
+
+class _Visit:
+    """`Stepper.advance`, running on the other loop."""
+
+    def __init__(self, stepper: Stepper, request: Advance, loop: asyncio.AbstractEventLoop) -> None:
+        self._here, self._there = asyncio.get_running_loop(), loop
+        self.outcome: asyncio.Future[Outcome] = self._here.create_future()
+        loop.call_soon_threadsafe(self._start, stepper, request)
+
+    async def cancel(self, patience: float) -> None:
+        """Waits, so that what had finished is saved before another attempt can begin."""
+        self._there.call_soon_threadsafe(lambda: self._task.cancel())
+        await asyncio.wait([self.outcome], timeout=patience)
+        if not self.outcome.cancel() and not self.outcome.cancelled():
+            self.outcome.exception()
+
+    def _start(self, stepper: Stepper, request: Advance) -> None:
+        self._task = self._there.create_task(stepper.advance(request))
+        self._task.add_done_callback(self._report)
+
+    def _report(self, task: "asyncio.Task[Outcome]") -> None:
+        with suppress(RuntimeError):  # the worker has stopped, and its loop is closed
+            self._here.call_soon_threadsafe(self._settle, task)
+
+    def _settle(self, task: "asyncio.Task[Outcome]") -> None:
+        error = InterruptedError("The task was cancelled.") if task.cancelled() else task.exception()
+        if self.outcome.done():
+            return
+        if error is None:
+            self.outcome.set_result(task.result())
+        else:
+            self.outcome.set_exception(error if isinstance(error, Exception) else RuntimeError(repr(error)))

@@ -1,0 +1,104 @@
+"""The database and the Temporal connection that a client and its workers share."""
+
+import asyncio
+import atexit
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+from datetime import timedelta
+
+from temporalio.api.enums.v1 import TaskQueueType
+from temporalio.api.taskqueue.v1 import TaskQueue
+from temporalio.api.workflowservice.v1 import DescribeTaskQueueRequest
+from temporalio.client import Client
+from temporalio.service import RPCError
+
+from perdure._settings import Settings
+from perdure._temporal.connection import Target, connect
+from perdure._temporal.embedded import EmbeddedServer
+from perdure.storage.database import Database
+from perdure.storage.schema import open_database
+
+
+class Backend:
+    """Temporal is reached, and the embedded server started, only once something needs it."""
+
+    def __init__(self, settings: Settings, database: Database, target: Target | None) -> None:
+        self.settings, self.database = settings, database
+        self.server = EmbeddedServer(settings) if target is None else None
+        self._target = target
+        self._client: Client | None = None
+        self._connecting = asyncio.Lock()
+        self._served: list[str] = []
+        atexit.register(self._close)
+
+    @classmethod
+    async def open(cls, settings: Settings, target: Target | None) -> "Backend":
+        """With no `target`, Temporal is the embedded server."""
+        return cls(settings, await asyncio.to_thread(open_database, settings), target)
+
+    async def close(self) -> None:
+        atexit.unregister(self._close)
+        await asyncio.to_thread(self._close)
+
+    async def warm_up(self, *, ui: bool = False, port: int = 0) -> None:
+        """Set the embedded server starting, so that it comes up while the caller imports a graph."""
+        if self.server:
+            await asyncio.to_thread(self.server.join, ui=ui, port=port)
+
+    @property
+    def is_connected(self) -> bool:
+        return self._client is not None
+
+    async def target(self) -> Target:
+        if self._target is None:
+            assert self.server is not None
+            await asyncio.to_thread(self.server.join)
+            await asyncio.to_thread(self.server.wait_until_listening)
+            self._target = {"target_host": self.server.address}
+        return self._target
+
+    async def temporal(self) -> Client:
+        async with self._connecting:
+            self._client = self._client or await connect(await self.target())
+        return self._client
+
+    async def temporal_if_up(self) -> Client | None:
+        """As `temporal`, but None rather than starting the embedded server just to ask it something."""
+        if self._client is None and self.server:
+            async with self._connecting:
+                if not await asyncio.to_thread(self.server.join, start=False):
+                    return None
+        return await self.temporal()
+
+    @contextmanager
+    def serving(self, queue: str, *, long_lived: bool) -> Iterator[None]:
+        """Make a worker known to this process's client and, if it is long-lived, to other processes."""
+        self._served.append(queue)
+        try:
+            with self.server.serving(queue) if self.server and long_lived else nullcontext():
+                yield
+        finally:
+            self._served.remove(queue)
+
+    async def is_served(self, queue: str) -> bool:
+        """Whether a worker is up. On a real cluster, whether one was in the last few minutes."""
+        if queue in self._served:
+            return True
+        if self.server:
+            return await asyncio.to_thread(self.server.is_served, queue)
+        client = await self.temporal()
+        request = DescribeTaskQueueRequest(
+            namespace=client.namespace,
+            task_queue=TaskQueue(name=queue),
+            task_queue_type=TaskQueueType.TASK_QUEUE_TYPE_ACTIVITY,
+        )
+        try:
+            reply = await client.workflow_service.describe_task_queue(request, timeout=timedelta(seconds=5))
+        except RPCError:
+            return False
+        return bool(reply.pollers)
+
+    def _close(self) -> None:
+        self.database.close()
+        if self.server:
+            self.server.leave()

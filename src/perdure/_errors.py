@@ -1,0 +1,25 @@
+"""Every error that Perdure raises to its callers."""
+
+
+class PerdureError(Exception):
+    """The root of Perdure's errors. The message names the cause and the fix."""
+
+
+class Refused(PerdureError):
+    """The request was not carried out, and the thread is as it was."""
+
+    def __init__(self, reason: str) -> None:
+        super().__init__(reason)
+        self.reason = reason
+
+
+class Unavailable(PerdureError):
+    """Temporal or the database cannot be reached."""
+
+
+class ThreadFailed(PerdureError):
+    """The thread has no result, because it failed or was cancelled."""
+
+
+class BadValue(PerdureError):
+    """A value cannot be stored, or read back, with its type intact."""

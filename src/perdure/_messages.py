@@ -1,0 +1,169 @@
+"""What travels through Temporal: between clients, the workflow and its activities.
+
+These are stored in the histories of open threads. Add fields with defaults; never rename or remove one.
+"""
+
+from enum import StrEnum
+
+from pydantic import BaseModel, ConfigDict
+
+from perdure._status import State
+
+WORKFLOW = "PerdureThread"
+ANSWER_SIGNAL = "answer"
+RESUME_SIGNAL = "resume"
+
+REGISTER = "perdure.register"
+PLAN = "perdure.plan"
+DECIDE = "perdure.decide"
+PARK = "perdure.park"
+FINISH = "perdure.finish"
+
+PAUSE_PREFIX = "pause:"
+"""A static breakpoint is a question that takes no value. Its id is this, then its checkpoint's id."""
+
+TOO_LARGE = '"(too large to show here: see `perdure status`)"'
+
+
+def graph_queue(task_queue: str, graph: str) -> str:
+    """Each graph has its own queue, so that a worker is only handed graphs that it has loaded."""
+    return f"{task_queue}/{graph}"
+
+
+class Message(BaseModel):
+    model_config = ConfigDict(frozen=True)
+
+
+class Execution(Message):
+    """One go at a thread, from a start or a retry to its end, across continue-as-new."""
+
+    thread: str
+    number: int
+    """Grows with each retry. What a superseded execution writes to the thread is dropped."""
+
+
+class Signal(Message):
+    """A signal as it arrived. It is read in an activity, so no content can hurt the workflow."""
+
+    id: str
+    name: str
+    body: str | None
+    """The one JSON argument as text: "" if there was none, None if it was anything else."""
+    pauses: tuple[str, ...] = ()
+    """The breakpoints that were holding the thread when the signal arrived."""
+
+
+class OpenQuestion(Message):
+    id: str
+    node: str
+    value: str | None
+    """As JSON text. None when it is too large for Temporal's history."""
+
+
+class Start(Message):
+    """The workflow's input once the thread is in the database."""
+
+    graph: str
+    execution: Execution
+    lease_seconds: float
+    show_result: bool = False
+    """Put a small result in the workflow's own, for a caller who may have only Temporal's CLI."""
+    inbox: tuple[Signal, ...] = ()
+    parked: "Parked | None" = None
+
+
+class Register(Message):
+    execution: Execution
+    task_queue: str
+    body: str | None
+    """As `Signal.body`."""
+
+
+class Registered(Message):
+    start: Start
+    ended: "Ended | None" = None
+    """Set if the same request has already run to its end."""
+
+
+class Work(Message):
+    """The part of a step that one activity does."""
+
+    node: str
+    checkpoint: str
+    task: str | None = None
+    """The one task to run. If None, every `of`-th task of the step, counting from `share`."""
+    share: int = 0
+    of: int = 1
+    whole: bool = False
+    """No other activity has a part in this step, so this one may close it and plan the next."""
+
+
+class Advance(Message):
+    execution: Execution
+    work: Work | None = None
+    """None: close the step if all its tasks have finished, and plan the next."""
+    faults: int = 0
+    """How often this work has already met a passing fault."""
+
+
+class Kind(StrEnum):
+    DONE = "done"
+    """This part of a parallel step has finished."""
+    NEXT = "next"
+    STOPPED = "stopped"
+    AGAIN = "again"
+    FAILED = "failed"
+    COMPLETED = "completed"
+
+
+class Outcome(Message):
+    kind: Kind
+    next: tuple[Work, ...] = ()
+    concurrency: int | None = None
+    awaiting: tuple[str, ...] = ()
+    """STOPPED: an answer to any of these lets the work go on."""
+    delay: float = 0
+    """AGAIN: the seconds to wait first."""
+    lease_seconds: float | None = None
+    """The worker's own setting, which holds from here on."""
+    moved: bool = False
+    """The thread has left the checkpoint that the work was for."""
+    reason: str | None = None
+
+
+class Decide(Message):
+    execution: Execution
+    signal: Signal
+
+
+class Decided(Message):
+    answered: tuple[str, ...] = ()
+    refused: str | None = None
+    """Why. A signal has no reply, so this is where a sender with only Temporal's CLI can read it."""
+
+
+class Park(Message):
+    execution: Execution
+    awaiting: tuple[str, ...]
+
+
+class Parked(Message):
+    state: State
+    reason: str | None = None
+    questions: tuple[OpenQuestion, ...] = ()
+    answered: tuple[str, ...] = ()
+    """Awaited questions that turned out to be answered. If there are any, the thread runs on."""
+
+
+class Finish(Message):
+    execution: Execution
+    state: State
+    reason: str | None = None
+    show_result: bool = False
+
+
+class Ended(Message):
+    state: State
+    reason: str | None = None
+    result: str | None = None
+    """As JSON text, when it was asked for and is small."""

@@ -1,0 +1,55 @@
+"""Settings, read from PERDURE_* environment variables."""
+
+from pathlib import Path
+from typing import Any
+
+from pydantic import Field, ValidationError, field_validator
+from pydantic_settings import BaseSettings, SettingsConfigDict
+
+from perdure._errors import Refused
+
+
+class Settings(BaseSettings):
+    model_config = SettingsConfigDict(env_prefix="PERDURE_", env_ignore_empty=True, frozen=True)
+
+    home: Path = Field(default=Path(".perdure"), validate_default=True)
+    database_url: str | None = Field(default=None, repr=False)
+    pool_size: int = Field(default=10, ge=1, le=1000)
+    task_queue: str = Field(default="perdure", max_length=100)
+    lease_seconds: float = Field(default=10, ge=1, le=3600)
+    max_attempts: int = Field(default=6, ge=1, le=1000)
+    temporal_cli: Path | None = None
+
+    @field_validator("home")
+    @classmethod
+    def _absolute(cls, home: Path) -> Path:
+        return home.expanduser().resolve()
+
+    @field_validator("database_url")
+    @classmethod
+    def _postgres(cls, url: str | None) -> str | None:
+        if url is not None and not url.startswith(("postgresql://", "postgres://")):
+            raise ValueError("it must start with postgresql://. Unset it to use SQLite in PERDURE_HOME")
+        return url
+
+    def made_home(self) -> Path:
+        """The home folder, created if need be. It holds users' data, so only its owner may enter."""
+        try:
+            self.home.mkdir(mode=0o700, parents=True, exist_ok=True)
+        except OSError as error:
+            raise Refused(
+                f"Cannot use {self.home} as Perdure's home: {error.strerror}. Set PERDURE_HOME to a "
+                "folder that you can write to."
+            ) from None
+        return self.home
+
+
+def load_settings(**overrides: Any) -> Settings:
+    """The environment's settings, under those `overrides` that are not None."""
+    try:
+        return Settings(**{name: value for name, value in overrides.items() if value is not None})
+    except ValidationError as error:
+        # The value stays out of the message: a database URL holds a password.
+        problem = error.errors()[0]
+        detail = problem["msg"].removeprefix("Value error, ")
+        raise Refused(f"PERDURE_{str(problem['loc'][0]).upper()} is not valid: {detail}.") from None

@@ -1,0 +1,1 @@
+"""Reaching Temporal: a real cluster, or the embedded server."""

@@ -1,0 +1,71 @@
+"""Connecting to Temporal, with errors that say what to fix."""
+
+import asyncio
+import functools
+import logging
+import re
+from datetime import timedelta
+from typing import Any
+
+from temporalio.api.workflowservice.v1 import DescribeNamespaceRequest
+from temporalio.client import Client
+from temporalio.envconfig import ClientConfig
+from temporalio.runtime import LogForwardingConfig, LoggingConfig, Runtime, TelemetryConfig, TelemetryFilter
+from temporalio.service import RPCError, RPCStatusCode
+
+from perdure._errors import Refused, Unavailable
+from perdure._temporal.converter import CONVERTER
+from perdure._text import brief
+
+Target = dict[str, Any]
+"""Keyword arguments for Temporal's `Client.connect`."""
+
+CONNECT_SECONDS = 8
+
+
+def configured_target() -> Target | None:
+    """The cluster that TEMPORAL_* variables or a profile select. None means the embedded server."""
+    try:
+        given: Target = dict(ClientConfig.load_client_connect_config())
+    except Exception as error:
+        raise Refused(f"The TEMPORAL_* settings cannot be used: {brief(str(error))}") from error
+    return {"target_host": "localhost:7233", **given} if given else None
+
+
+async def connect(target: Target) -> Client:
+    address = target["target_host"]
+    try:
+        async with asyncio.timeout(CONNECT_SECONDS):
+            client = await Client.connect(**target, data_converter=CONVERTER, runtime=_runtime())
+            await _require_namespace(client)
+    except (RuntimeError, ValueError, RPCError, TimeoutError) as error:
+        raise Unavailable(
+            f"Cannot reach Temporal at {address}: {_cause(error)}. Check the server and the TEMPORAL_* "
+            "settings, or unset them to use the embedded server."
+        ) from error
+    return client
+
+
+async def _require_namespace(client: Client) -> None:
+    request = DescribeNamespaceRequest(namespace=client.namespace)
+    try:
+        await client.workflow_service.describe_namespace(request, timeout=timedelta(seconds=CONNECT_SECONDS))
+    except RPCError as error:
+        if error.status is not RPCStatusCode.UNIMPLEMENTED:
+            raise
+
+
+def _cause(error: Exception) -> str:
+    if isinstance(error, TimeoutError):
+        return f"no reply in {CONNECT_SECONDS} s"
+    # The SDK's text is a dump of nested Rust errors, of which the innermost says the most.
+    quoted = re.findall(r'(?:message|error): "([^"]+)"', str(error))
+    return brief(quoted[-1] if quoted else str(error)).rstrip(".")
+
+
+@functools.cache
+def _runtime() -> Runtime:
+    """Sends the SDK core's log through `logging`, in place of straight to the terminal."""
+    forwarding = LogForwardingConfig(logging.getLogger("temporalio.core"))
+    log = LoggingConfig(TelemetryFilter(core_level="WARN", other_level="ERROR"), forwarding)
+    return Runtime(telemetry=TelemetryConfig(logging=log), worker_heartbeat_interval=None)

@@ -1,0 +1,75 @@
+"""The options that commands share, and reading JSON from them."""
+
+import os
+import sys
+from typing import Annotated, Any
+
+import typer
+
+from perdure._errors import Refused
+from perdure._text import brief, parse_json
+from perdure.storage.requests import MAX_VALUE_BYTES, too_large
+
+_SOURCES = "JSON, @FILE, or - for standard input."
+
+ThreadId = Annotated[str, typer.Argument(metavar="ID", help="The thread's id.", show_default=False)]
+NewId = Annotated[
+    str | None,
+    typer.Option("--id", metavar="ID", help="The thread's id. Using it again attaches. Default: random."),
+]
+Input = Annotated[str | None, typer.Option("--input", metavar="JSON", help=f"The graph's input: {_SOURCES}")]
+Context = Annotated[
+    str | None, typer.Option("--context", metavar="JSON", help="The run's context, likewise.")
+]
+Config = Annotated[
+    str | None,
+    typer.Option(
+        "--config", metavar="JSON", help="configurable, metadata, tags, recursion_limit and so on, likewise."
+    ),
+]
+Value = Annotated[
+    str, typer.Option("--value", metavar="JSON", help=f"The answer: {_SOURCES}", show_default=False)
+]
+By = Annotated[
+    str | None, typer.Option("--by", metavar="NAME", help="Who decides. Default: your login name.")
+]
+Wait = Annotated[bool, typer.Option("--wait", help="Stay until the thread ends or stops for a person.")]
+AsJson = Annotated[bool, typer.Option("--json", help="Print JSON, and nothing else on standard output.")]
+Targets = Annotated[
+    list[str] | None,
+    typer.Argument(
+        metavar="[TARGET]...",
+        help="[NAME=]FILE.py:attr, [NAME=]module:attr, or a name in langgraph.json. Default: all of that file.",
+        show_default=False,
+    ),
+]
+Ignore = Annotated[
+    list[str] | None,
+    typer.Option("--ignore", metavar="KEY", help="Run without this key of langgraph.json, such as auth."),
+]
+
+
+def read_json(flag: str, given: str | None, default: Any = None) -> Any:
+    if given is None:
+        return default
+    if given == "-":
+        return _parse(sys.stdin.buffer.read(MAX_VALUE_BYTES + 1), flag, "Standard input")
+    if given.startswith("@") or (given.endswith(".json") and not given.lstrip().startswith(("{", "[", '"'))):
+        path = os.path.expanduser(given.removeprefix("@"))
+        try:
+            with open(path, "rb") as file:
+                return _parse(file.read(MAX_VALUE_BYTES + 1), flag, path)
+        except OSError as error:
+            raise Refused(f"Cannot read {path} for {flag}: {error.strerror}.") from None
+    try:
+        return parse_json(given, flag)
+    except Refused as refusal:
+        if given.lstrip().startswith(("{", "[", '"')):
+            raise
+        raise Refused(f"{refusal} Text needs JSON's quotes: {flag} '\"{brief(given, 30)}\"'.") from None
+
+
+def _parse(data: bytes, flag: str, what: str) -> Any:
+    if len(data) > MAX_VALUE_BYTES:
+        raise too_large(flag.removeprefix("--"))
+    return parse_json(data, what)

@@ -1,0 +1,166 @@
+"""What each command does, in terms of the client and the worker."""
+
+import asyncio
+import shlex
+import uuid
+from collections.abc import Awaitable, Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from perdure._backend import Backend
+from perdure._errors import Refused
+from perdure._messages import graph_queue
+from perdure._settings import load_settings
+from perdure._status import State
+from perdure._temporal.connection import configured_target
+from perdure.cli.following import follow, own_worker
+from perdure.cli.process import Exit
+from perdure.cli.screen import Screen
+from perdure.client import Client, Thread
+from perdure.graphs.project import Project
+from perdure.graphs.targets import Target, resolve
+from perdure.storage import threads
+from perdure.storage.requests import checked_name
+from perdure.storage.threads import ThreadRecord
+
+SHOWN_THREADS = 50
+
+
+@dataclass(frozen=True)
+class NewThread:
+    id: str | None
+    input: Any
+    context: Any
+    config: Any
+    is_bare: bool
+    """No input, context or config was given, so the id alone may name an existing thread."""
+
+    async def start(self, client: Client, graph: str, id: str | None) -> Thread:
+        return await client.start(graph, self.input, id=id, context=self.context, config=self.config)
+
+
+async def run(screen: Screen, spec: str | None, new: NewThread, ignore: Sequence[str]) -> int:
+    thread_id = uuid.uuid4().hex if new.id is None else checked_name("thread id", new.id)
+    target = await _remembered(thread_id) if spec is None and new.id and new.is_bare else None
+    target = target or _only(resolve([spec] if spec else [], ignore))
+    async with await _connect(apply_env=False) as client:
+        backend = client._backend
+        await backend.warm_up()
+        graph = target.load()
+        known = await backend.database.read(lambda session: threads.find(session, thread_id))
+        async with own_worker(backend, target, graph, thread_id, screen) as broken:
+            if new.is_bare and known and known.graph == target.name:
+                thread = client.thread(thread_id)
+            else:
+                thread = await new.start(client, target.name, thread_id)
+            return await follow(thread, screen, broken)
+
+
+async def work(screen: Screen, specs: Sequence[str], ignore: Sequence[str], dev_port: int | None) -> int:
+    targets = resolve(specs, ignore)
+    loaded = [(target, target.load()) for target in targets]
+
+    from perdure.graphs.served import ServedGraph
+    from perdure.worker import serve
+
+    graphs = [ServedGraph(target.name, graph, target.model_dump_json()) for target, graph in loaded]
+    async with await _connect(apply_env=False) as client:
+        backend = client._backend
+        await backend.warm_up(ui=dev_port is not None, port=dev_port or 0)
+        async with serve(
+            backend, graphs, observe=lambda each: screen.progress(each, with_thread=True)
+        ) as broken:
+            server, names = backend.server, [graph.name for graph in graphs]
+            screen.note(
+                f"Temporal    {(await backend.target())['target_host']}{' (embedded)' if server else ''}"
+            )
+            if server and (server.ui or dev_port is not None):
+                screen.note(f"Its UI      {server.ui or 'off: the server was already up. Start `dev` first'}")
+            screen.note(f"Database    {backend.database.name}")
+            screen.note(f"Task queue  {backend.settings.task_queue}")
+            screen.note(f"Worker ready: {', '.join(names)}", "bold green")
+            if dev_port is not None:
+                screen.note(f"In another terminal: perdure start {shlex.quote(names[0])} --input JSON --wait")
+            await asyncio.shield(broken)
+    return Exit.DONE
+
+
+async def start(screen: Screen, graph: str, new: NewThread, wait: bool) -> int:
+    async with await _connect() as client:
+        thread = await new.start(client, graph, new.id)
+        return await _leave_to_workers(client, thread, screen, wait)
+
+
+async def act(screen: Screen, thread_id: str, action: Callable[[Thread], Awaitable[None]], wait: bool) -> int:
+    """Answer, resume or retry. On the embedded server with no worker up, also carry the thread on."""
+    async with await _connect() as client:
+        thread, backend = client.thread(thread_id), client._backend
+        record = await thread._record()
+        if not backend.server or not record.source or await _is_served(client, record):
+            await action(thread)
+            return await _leave_to_workers(client, thread, screen, wait)
+        target = _recalled(record.source)
+        await backend.warm_up()
+        graph = target.load()
+        backend.settings = backend.settings.model_copy(update={"task_queue": record.task_queue})
+        async with own_worker(backend, target, graph, thread_id, screen) as broken:
+            await action(thread)
+            return await follow(thread, screen, broken)
+
+
+async def status(screen: Screen, thread_id: str) -> int:
+    async with await _connect() as client:
+        screen.status(await client.thread(thread_id).status())
+    return Exit.DONE
+
+
+async def list_threads(screen: Screen, state: str | None, graph: str | None, limit: int | None) -> int:
+    shortened = limit is None and not screen.as_json
+    async with await _connect() as client:
+        found = await client.list(state=state, graph=graph, limit=SHOWN_THREADS + 1 if shortened else limit)
+    screen.statuses(found[:SHOWN_THREADS] if shortened else found)
+    if shortened and len(found) > SHOWN_THREADS:
+        screen.note(f"These are the newest {SHOWN_THREADS}. Use --limit for more.")
+    return Exit.DONE
+
+
+async def _connect(*, apply_env: bool = True) -> Client:
+    """Every command takes the env of a langgraph.json here, so that all of them use the same database."""
+    if apply_env and (project := Project.here()):
+        project.apply_env()
+    return Client(await Backend.open(load_settings(), configured_target()), _typed=False)
+
+
+async def _leave_to_workers(client: Client, thread: Thread, screen: Screen, wait: bool) -> int:
+    record = await thread._record()
+    if record.state is State.RUNNING and not await _is_served(client, record):
+        screen.note(
+            f"No worker is up for graph {record.graph!r}. The thread goes on when `perdure worker` serves it."
+        )
+    if wait:
+        return await follow(thread, screen)
+    screen.status(await thread.status())
+    return Exit.DONE
+
+
+async def _is_served(client: Client, record: ThreadRecord) -> bool:
+    return await client._backend.is_served(graph_queue(record.task_queue, record.graph))
+
+
+async def _remembered(thread_id: str) -> Target | None:
+    async with await _connect() as client:
+        record = await client._backend.database.read(lambda session: threads.find(session, thread_id))
+    return _recalled(record.source) if record and record.source else None
+
+
+def _recalled(source: str) -> Target:
+    target = Target.model_validate_json(source)
+    if target.project:
+        Project.read(target.project).apply_env()
+    return target
+
+
+def _only(targets: Sequence[Target]) -> Target:
+    if len(targets) > 1:
+        raise Refused(f"Name the graph to run: {', '.join(target.name for target in targets)}.")
+    return targets[0]

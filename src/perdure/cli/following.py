@@ -1,0 +1,118 @@
+"""Staying with a thread until it ends or needs a person, and asking its questions on a terminal."""
+
+import asyncio
+import getpass
+import os
+import shlex
+import sys
+from collections.abc import AsyncIterator, Awaitable
+from contextlib import asynccontextmanager, suppress
+from typing import TypeVar
+
+from perdure._backend import Backend
+from perdure._errors import Refused
+from perdure._status import State, Status
+from perdure._text import parse_json
+from perdure.cli.process import Exit
+from perdure.cli.screen import Screen
+from perdure.client import Thread
+from perdure.graphs.progress import Progress
+from perdure.graphs.targets import Target
+
+T = TypeVar("T")
+
+
+def login_name() -> str | None:
+    with suppress(KeyError, OSError):
+        return getpass.getuser()
+    return None
+
+
+@asynccontextmanager
+async def own_worker(
+    backend: Backend, target: Target, graph: object, thread_id: str, screen: Screen
+) -> AsyncIterator["asyncio.Future[None]"]:
+    """A worker for the length of one command. It shows the progress of that command's thread."""
+    from perdure.graphs.served import ServedGraph
+    from perdure.worker import serve
+
+    def observe(progress: Progress) -> None:
+        if progress.thread == thread_id:
+            screen.progress(progress)
+
+    served = ServedGraph(target.name, graph, target.model_dump_json())
+    async with serve(backend, [served], observe=observe, long_lived=False) as broken:
+        yield broken
+
+
+async def follow(thread: Thread, screen: Screen, broken: "asyncio.Future[None] | None" = None) -> Exit:
+    """`broken` is from `own_worker`."""
+    try:
+        while True:
+            with screen.working():
+                status = await _unless(broken, thread.wait())
+            if not (screen.is_interactive and await _ask(thread, status, screen)):
+                break
+    except asyncio.CancelledError:
+        screen.note(
+            f"\nStopped. Nothing is lost: `perdure run --id {shlex.quote(thread.id)}` carries the thread on."
+        )
+        raise
+    screen.status(status)
+    return Exit.of(status.state)
+
+
+async def _unless(broken: "asyncio.Future[None] | None", wanted: Awaitable[T]) -> T:
+    task = asyncio.ensure_future(wanted)
+    try:
+        await asyncio.wait([task, broken] if broken else [task], return_when=asyncio.FIRST_COMPLETED)
+        if broken and broken.done():
+            broken.result()
+        return await task
+    finally:
+        task.cancel()
+
+
+async def _ask(thread: Thread, status: Status, screen: Screen) -> bool:
+    """False if there is nothing to ask, or the person leaves it for later."""
+    try:
+        if status.state is State.PAUSED:
+            screen.prompt(f"\n{status.reason} Go on? [Y/n] ")
+            line = await _read_line()
+            if line is None or line.lower() not in ("", "y", "yes"):
+                return False
+            await thread.resume(by=login_name())
+        elif status.state is State.WAITING:
+            screen.question(status.interrupts[0])
+            screen.prompt("Answer (text or JSON; leave empty to answer later): ")
+            if not (line := await _read_line()):
+                return False
+            await thread.answer(status.interrupts[0].id, _typed(line), by=login_name())
+        else:
+            return False
+    except Refused as refusal:
+        screen.error(refusal.reason)
+    return True
+
+
+def _typed(line: str) -> object:
+    try:
+        return parse_json(line, "The answer")
+    except Refused:
+        if line.startswith(("{", "[")):
+            raise  # meant as JSON, so passing it on as text would be a wrong answer
+        return line
+
+
+async def _read_line() -> str | None:
+    """From the terminal, without blocking the loop that nodes run on. None at the end of input."""
+    loop, ready = asyncio.get_running_loop(), asyncio.Event()
+    loop.add_reader(sys.stdin, ready.set)
+    try:
+        await ready.wait()
+    finally:
+        loop.remove_reader(sys.stdin)
+    data = os.read(sys.stdin.fileno(), 2**16)
+    if not data:
+        print()
+    return data.decode(errors="replace").strip() if data else None

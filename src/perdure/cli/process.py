@@ -1,0 +1,67 @@
+"""Running one command: its event loop, its signals and its exit code."""
+
+import asyncio
+import os
+import signal
+import sys
+from collections.abc import Callable, Coroutine
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext, redirect_stdout, suppress
+from enum import IntEnum
+from typing import Any, NoReturn
+
+from perdure._errors import PerdureError
+from perdure._status import State
+from perdure.cli.screen import Screen
+
+SYNC_NODE_THREADS = 256
+"""asyncio's own default would run only a handful of sync nodes at a time."""
+
+
+class Exit(IntEnum):
+    DONE = 0
+    FAILED = 1
+    REFUSED = 2
+    STOPPED = 3
+
+    @classmethod
+    def of(cls, state: State) -> "Exit":
+        if state in (State.FAILED, State.CANCELLED):
+            return cls.FAILED
+        return cls.DONE if state in (State.COMPLETED, State.RUNNING) else cls.STOPPED
+
+
+def execute(
+    screen: Screen, command: Callable[[], Coroutine[Any, Any, int]], *, is_worker: bool = False
+) -> NoReturn:
+    """The first SIGINT or SIGTERM cancels the command, and a second ends the process at once."""
+    screen.show_logs(of_temporal=is_worker)
+    loop = asyncio.new_event_loop()
+    asyncio.set_event_loop(loop)
+    loop.set_default_executor(ThreadPoolExecutor(SYNC_NODE_THREADS, "perdure-node"))
+    task = loop.create_task(command())
+    signals: list[int] = []
+
+    def on_signal(number: int, frame: object) -> None:
+        if signals:
+            os._exit(128 + number)
+        signals.append(number)
+        loop.call_soon_threadsafe(task.cancel)
+
+    signal.signal(signal.SIGINT, on_signal)
+    signal.signal(signal.SIGTERM, on_signal)
+    # What a user's module or node prints must not spoil the JSON.
+    with redirect_stdout(sys.stderr) if screen.as_json else nullcontext():
+        while not task.done():
+            # asyncio lets a node's sys.exit() stop the loop. It should fail only that node.
+            with suppress(SystemExit):
+                loop.run_until_complete(asyncio.wait([task]))
+    if task.cancelled():
+        sys.stdout.flush()
+        # A cancelled sync node's thread cannot be stopped, and must not run on beside its successor.
+        os._exit(0 if is_worker else 128 + signals[0])
+    try:
+        sys.exit(task.result())
+    except PerdureError as error:
+        screen.error(str(error))
+        sys.exit(Exit.REFUSED)

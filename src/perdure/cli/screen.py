@@ -1,0 +1,185 @@
+"""All that the commands print. Results go to standard output, and the rest to standard error.
+
+Users' text is always wrapped in `Text` and made printable, so it is never markup or an escape sequence.
+"""
+
+import json
+import logging
+import shlex
+import sys
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+from rich.console import Console
+from rich.highlighter import JSONHighlighter
+from rich.live import Live
+from rich.spinner import Spinner
+from rich.table import Table
+from rich.text import Text
+
+from perdure._status import Interrupt, State, Status
+from perdure._text import brief, jsonable, printable
+from perdure.graphs.progress import Happened, Progress
+
+MAX_SHOWN = 20_000
+"""Characters of one value on a terminal."""
+
+_COLOURS = {
+    State.RUNNING: "cyan",
+    State.WAITING: "yellow",
+    State.PAUSED: "yellow",
+    State.BLOCKED: "yellow",
+    State.COMPLETED: "green",
+    State.FAILED: "red",
+    State.CANCELLED: "magenta",
+}
+_MARKS = {
+    Happened.FINISHED: ("✓", "green"),
+    Happened.STOPPED: ("?", "yellow"),
+    Happened.RETRYING: ("↻", "yellow"),
+    Happened.FAILED: ("✗", "red"),
+    Happened.CUSTOM: ("·", "dim"),
+}
+
+
+class Screen:
+    def __init__(self, as_json: bool = False) -> None:
+        self.as_json = as_json
+        self._stdout = sys.stdout
+        self._out = Console(file=sys.stdout, soft_wrap=True)
+        self._err = Console(file=sys.stderr, soft_wrap=True)
+        self._running: dict[tuple[str, str], tuple[str, float]] = {}
+        self._spinner = Spinner("dots", style="cyan")
+
+    @property
+    def is_interactive(self) -> bool:
+        return not self.as_json and sys.stdin.isatty() and self._stdout.isatty()
+
+    def note(self, message: str, style: str = "dim") -> None:
+        self._err.print(Text(printable(message), style))
+
+    def error(self, message: str) -> None:
+        self._err.print(Text.assemble(("Error: ", "bold red"), printable(message)))
+
+    def prompt(self, message: str) -> None:
+        self._out.print(Text(message, "bold"), end="")
+
+    def json(self, data: Any) -> None:
+        print(json.dumps(jsonable(data)), file=self._stdout, flush=True)
+
+    def status(self, status: Status) -> None:
+        if self.as_json:
+            self.json(status)
+            return
+        state = (status.state.value, f"bold {_COLOURS[status.state]}")
+        self._out.print(Text.assemble("Thread ", (status.id, "bold"), f" ({status.graph}) is ", state, "."))
+        thread = shlex.quote(status.id)
+        if status.state is State.COMPLETED:
+            self._value(status.result)
+        elif status.error:
+            self._out.print(self._clipped(status.error.rstrip()))
+        elif status.reason and not status.interrupts:
+            self._out.print(Text(printable(status.reason)))
+        for interrupt in status.interrupts:
+            self.question(interrupt)
+            self._hint("Answer with", f"perdure answer {thread} {interrupt.id} --value JSON")
+        if status.state is State.PAUSED:
+            self._hint("Go on with", f"perdure resume {thread}")
+        elif status.state in (State.FAILED, State.CANCELLED):
+            self._hint("Continue from the checkpoint with", f"perdure retry {thread}")
+
+    def question(self, interrupt: Interrupt) -> None:
+        self._out.print(Text.assemble("\n", (interrupt.node, "bold"), " asks:"))
+        self._value(interrupt.value)
+        if interrupt.response_schema:
+            self._out.print(
+                Text(f"The answer must fit {brief(_dumps(interrupt.response_schema), 2000)}", "dim")
+            )
+
+    def statuses(self, statuses: Sequence[Status]) -> None:
+        if self.as_json:
+            self.json(statuses)
+        elif not statuses:
+            self.note("No threads. Start one with `perdure run FILE.py:graph`.")
+        else:
+            table = Table(box=None, pad_edge=False, header_style="dim")
+            for title in ("ID", "GRAPH", "STATE", "UPDATED", "REASON"):
+                table.add_column(title, no_wrap=title in ("STATE", "UPDATED"), overflow="fold")
+            for each in statuses:
+                state = Text(each.state.value, _COLOURS[each.state])
+                updated = f"{each.updated_at.astimezone():%Y-%m-%d %H:%M}"
+                table.add_row(
+                    Text(each.id), Text(each.graph), state, updated, Text(brief(each.reason or "", 60))
+                )
+            console = self._out if self._out.is_terminal else Console(file=self._stdout, width=1000)
+            console.print(table, soft_wrap=False)
+
+    def progress(self, progress: Progress, *, with_thread: bool = False) -> None:
+        """One line for each thing that happened, and the running nodes beside the spinner."""
+        key, node = (progress.thread, progress.task), brief(progress.node, 80)
+        if progress.what is Happened.STARTED:
+            self._running[key] = node, time.monotonic()
+        else:
+            began = self._running.pop(key, None)
+            if began:
+                detail = _duration(time.monotonic() - began[1])
+            else:
+                detail = brief(
+                    progress.detail if isinstance(progress.detail, str) else _dumps(progress.detail)
+                )
+            prefix = f"{time.strftime('%H:%M:%S')} {progress.thread} " if with_thread else ""
+            if not self.as_json:
+                self._err.print(
+                    Text.assemble((prefix, "dim"), _MARKS[progress.what], f" {node}  ", (detail, "dim"))
+                )
+        self._spinner.text = Text(brief(", ".join(name for name, _ in list(self._running.values())[:9]), 70))
+
+    @contextmanager
+    def working(self) -> Iterator[None]:
+        if self.as_json or not self._err.is_terminal:
+            yield
+            return
+        with Live(self._spinner, console=self._err, transient=True, redirect_stdout=self._out.is_terminal):
+            yield
+
+    def show_logs(self, *, of_temporal: bool) -> None:
+        """Perdure's notices, once each even if the user's module configures logging too."""
+        for name in ("perdure", "temporalio", "psycopg.pool"):
+            logger = logging.getLogger(name)
+            logger.propagate = False
+            logger.handlers = [_Notices(self) if name == "perdure" or of_temporal else logging.NullHandler()]
+
+    def _hint(self, lead: str, command: str) -> None:
+        self._out.print(Text.assemble((f"{lead}: ", "dim"), (command, "cyan")))
+
+    def _value(self, value: Any) -> None:
+        if isinstance(value, str):
+            self._out.print(self._clipped(value))
+        elif self._out.is_terminal:
+            self._out.print(JSONHighlighter()(self._clipped(_dumps(value, indent=2))))
+        else:
+            print(printable(_dumps(value, indent=2)), file=self._stdout, flush=True)
+
+    def _clipped(self, text: str) -> Text:
+        if len(text) > MAX_SHOWN and self._out.is_terminal:
+            text = f"{text[:MAX_SHOWN]}\n… {len(text) - MAX_SHOWN:,} more characters: use --json"
+        return Text(printable(text))
+
+
+class _Notices(logging.Handler):
+    def __init__(self, screen: Screen) -> None:
+        super().__init__(logging.WARNING)
+        self._screen = screen
+
+    def emit(self, record: logging.LogRecord) -> None:
+        self._screen.note(f"Note: {brief(record.getMessage(), 1000)}", "yellow")
+
+
+def _dumps(value: Any, indent: int | None = None) -> str:
+    return json.dumps(jsonable(value), ensure_ascii=False, indent=indent)
+
+
+def _duration(seconds: float) -> str:
+    return f"{seconds * 1000:.0f} ms" if seconds < 1 else f"{seconds:.1f} s"

@@ -1,0 +1,1 @@
+"""Loading users' graphs, and running them one task at a time. Private."""

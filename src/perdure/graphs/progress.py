@@ -1,0 +1,28 @@
+"""What a worker tells its own process as it works. For showing only: nothing here is stored."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from enum import StrEnum
+from typing import Any
+
+
+class Happened(StrEnum):
+    STARTED = "started"
+    FINISHED = "finished"
+    STOPPED = "stopped"
+    RETRYING = "retrying"
+    FAILED = "failed"
+    CUSTOM = "custom"
+
+
+@dataclass(frozen=True)
+class Progress:
+    thread: str
+    what: Happened
+    node: str
+    task: str = ""
+    detail: Any = None
+
+
+Observer = Callable[[Progress], None]
+"""Called from the graphs' event loop, or from a sync node's thread."""

@@ -1,0 +1,1 @@
+"""The database: LangGraph's checkpoints and store, and Perdure's own tables. Private."""

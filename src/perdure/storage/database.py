@@ -1,0 +1,120 @@
+"""What both databases offer.
+
+Queries are synchronous and run whole on a thread. So a node that blocks its event loop never holds a
+transaction open, and sync and async nodes use the same code.
+"""
+
+import asyncio
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import AbstractContextManager
+from typing import TYPE_CHECKING, Any, TypeVar
+
+from perdure._errors import Unavailable
+
+if TYPE_CHECKING:
+    from langgraph.checkpoint.base import BaseCheckpointSaver
+    from langgraph.checkpoint.serde.base import SerializerProtocol
+    from langgraph.store.base import BaseStore
+
+T = TypeVar("T")
+Row = dict[str, Any]
+
+PATIENCE_SECONDS = 15
+"""How long a query is tried again while the database is away."""
+
+
+class Session(ABC):
+    """One connection, on loan. SQL is written with `?` placeholders."""
+
+    lock_row: str
+    """Ends a SELECT so that its rows stay locked until the transaction ends."""
+
+    @abstractmethod
+    def execute(self, sql: str, parameters: Sequence[Any] = ()) -> int:
+        """Returns the number of rows changed."""
+
+    @abstractmethod
+    def rows(self, sql: str, parameters: Sequence[Any] = ()) -> list[Row]: ...
+
+    def row(self, sql: str, parameters: Sequence[Any] = ()) -> Row | None:
+        return next(iter(self.rows(sql, parameters)), None)
+
+    @abstractmethod
+    def script(self, sql: str) -> None:
+        """Run several statements, within the open transaction."""
+
+    @abstractmethod
+    def has_table(self, name: str) -> bool: ...
+
+    @abstractmethod
+    def transaction(self) -> AbstractContextManager[object]: ...
+
+    @abstractmethod
+    def migration_lock(self) -> AbstractContextManager[object]:
+        """Keeps out every other process that wants to change the schema."""
+
+    @abstractmethod
+    def saver(self, serde: "SerializerProtocol") -> "BaseCheckpointSaver[str]":
+        """LangGraph's own saver, writing within this session's transaction."""
+
+    @abstractmethod
+    def store(self) -> "BaseStore":
+        """LangGraph's own store, on this connection."""
+
+    @abstractmethod
+    def set_up_langgraph(self) -> None:
+        """Run LangGraph's own migrations."""
+
+
+class Database(ABC):
+    name: str
+    """For messages. It holds no password."""
+
+    def __init__(self, threads: int) -> None:
+        self._executor = ThreadPoolExecutor(threads, thread_name_prefix="perdure-db")
+
+    @abstractmethod
+    def _session(self) -> AbstractContextManager[Session]: ...
+
+    @abstractmethod
+    def _is_outage(self, error: Exception) -> bool: ...
+
+    def close(self) -> None:
+        self._executor.shutdown(cancel_futures=True)
+
+    def read_sync(self, query: Callable[[Session], T]) -> T:
+        """Run `query` outside a transaction. It is run again if the connection is lost."""
+        deadline, pause = time.monotonic() + PATIENCE_SECONDS, 0.02
+        while True:
+            try:
+                with self._session() as session:
+                    return query(session)
+            except Exception as error:
+                if not self._is_outage(error):
+                    raise
+                if time.monotonic() > deadline:
+                    raise Unavailable(f"The database {self.name} is not answering: {error}") from error
+            time.sleep(pause)
+            pause = min(pause * 2, 1)
+
+    def write_sync(self, change: Callable[[Session], T]) -> T:
+        """Run `change` in one transaction. It must be idempotent: a commit's reply can be lost."""
+
+        def transact(session: Session) -> T:
+            with session.transaction():
+                return change(session)
+
+        return self.read_sync(transact)
+
+    async def read(self, query: Callable[[Session], T]) -> T:
+        return await self.offload(lambda: self.read_sync(query))
+
+    async def write(self, change: Callable[[Session], T]) -> T:
+        return await self.offload(lambda: self.write_sync(change))
+
+    async def offload(self, call: Callable[[], T]) -> T:
+        """Run `call` on the database's own threads, which busy nodes cannot use up."""
+        return await asyncio.get_running_loop().run_in_executor(self._executor, call)

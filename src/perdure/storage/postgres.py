@@ -1,0 +1,135 @@
+"""PostgreSQL, for many machines, on a pool that checks each connection before lending it."""
+
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from typing import TYPE_CHECKING, Any
+
+import psycopg
+from psycopg.conninfo import conninfo_to_dict
+from psycopg.rows import DictRow, dict_row
+from psycopg_pool import ConnectionPool
+
+from perdure._errors import Refused, Unavailable
+from perdure._text import brief
+from perdure.storage.database import Database, Row, Session
+
+if TYPE_CHECKING:
+    from langgraph.checkpoint.base import BaseCheckpointSaver
+    from langgraph.checkpoint.serde.base import SerializerProtocol
+    from langgraph.store.base import BaseStore
+
+_Connection = psycopg.Connection[DictRow]
+_MIGRATION_LOCK = int.from_bytes(b"perdure")
+
+
+class Postgres(Database):
+    def __init__(self, url: str, pool_size: int) -> None:
+        try:
+            given = conninfo_to_dict(url)
+        except psycopg.Error:
+            # psycopg's own message can quote the password.
+            raise Refused(
+                "PERDURE_DATABASE_URL is not valid. Write it as postgresql://USER:PASSWORD@HOST:PORT/NAME, "
+                "with special characters percent-encoded."
+            ) from None
+        self.name = (
+            f"{given.get('dbname', '')!r} at {given.get('host', 'localhost')}:{given.get('port', 5432)}"
+        )
+        options: dict[str, Any] = {
+            "autocommit": True,
+            "row_factory": dict_row,
+            # Prepared statements do not survive a pooler in transaction mode.
+            "prepare_threshold": None,
+            "connect_timeout": given.get("connect_timeout", 5),
+        }
+        try:
+            # A pool would keep trying in the background, and hide the reason.
+            psycopg.connect(url, **options).close()
+        except psycopg.Error as error:
+            cause = brief(str(error).partition("\n")[0])
+            raise Unavailable(
+                f"Cannot reach the database {self.name}: {cause}. Start it, or correct PERDURE_DATABASE_URL."
+            ) from error
+        super().__init__(threads=pool_size)
+        self._pool: ConnectionPool[_Connection] = ConnectionPool(
+            url,
+            kwargs=options,
+            min_size=1,
+            max_size=pool_size,
+            check=self._check,
+            timeout=5,
+            reconnect_timeout=5,
+            open=True,
+        )
+
+    def close(self) -> None:
+        super().close()
+        self._pool.close()
+
+    def _check(self, connection: _Connection) -> None:
+        try:
+            ConnectionPool.check_connection(connection)
+        except psycopg.OperationalError:
+            # The rest are likely dead too, and the pool would wait longer after each one it tried.
+            self._pool.drain()
+            raise
+
+    @contextmanager
+    def _session(self) -> Iterator[Session]:
+        with self._pool.connection() as connection:
+            yield _Session(connection)
+
+    def _is_outage(self, error: Exception) -> bool:
+        # Class 54 is "program limit exceeded", which no wait will cure.
+        return isinstance(error, psycopg.OperationalError) and not (error.sqlstate or "").startswith("54")
+
+
+class _Session(Session):
+    lock_row = " FOR NO KEY UPDATE"
+
+    def __init__(self, connection: _Connection) -> None:
+        self._connection = connection
+
+    def execute(self, sql: str, parameters: Sequence[Any] = ()) -> int:
+        return self._connection.execute(sql.replace("?", "%s"), parameters).rowcount
+
+    def rows(self, sql: str, parameters: Sequence[Any] = ()) -> list[Row]:
+        return self._connection.execute(sql.replace("?", "%s"), parameters, binary=True).fetchall()
+
+    def script(self, sql: str) -> None:
+        self._connection.execute(sql)
+
+    def has_table(self, name: str) -> bool:
+        return self.row("SELECT 1 WHERE to_regclass(?) IS NOT NULL", [name]) is not None
+
+    def transaction(self) -> AbstractContextManager[object]:
+        return self._connection.transaction()
+
+    @contextmanager
+    def migration_lock(self) -> Iterator[None]:
+        # LangGraph builds indexes CONCURRENTLY, which waits for every running statement. One that was
+        # blocked on this lock would deadlock with it, so ask without blocking.
+        while not self.row("SELECT 1 WHERE pg_try_advisory_lock(?)", [_MIGRATION_LOCK]):
+            time.sleep(0.05)
+        try:
+            yield
+        finally:
+            self.rows("SELECT pg_advisory_unlock(?)::text", [_MIGRATION_LOCK])
+
+    def saver(self, serde: "SerializerProtocol") -> "BaseCheckpointSaver[str]":
+        from langgraph.checkpoint.postgres import PostgresSaver
+
+        return PostgresSaver(self._connection, serde=serde)
+
+    def store(self) -> "BaseStore":
+        from langgraph.store.postgres import PostgresStore
+
+        return PostgresStore(self._connection)
+
+    def set_up_langgraph(self) -> None:
+        from langgraph.checkpoint.postgres import PostgresSaver
+        from langgraph.store.postgres import PostgresStore
+
+        PostgresSaver(self._connection).setup()
+        PostgresStore(self._connection).setup()

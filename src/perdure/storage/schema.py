@@ -1,0 +1,66 @@
+"""Opening the database, and bringing its tables up to date."""
+
+import time
+from importlib.resources import files
+
+from perdure._errors import PerdureError, Refused, Unavailable
+from perdure._settings import Settings
+from perdure._text import brief
+from perdure.storage.database import Database, Session
+
+
+def open_database(settings: Settings) -> Database:
+    """The configured database, migrated. Each driver is imported only if it is the one in use."""
+    database: Database
+    if settings.database_url:
+        from perdure.storage.postgres import Postgres
+
+        database = Postgres(settings.database_url, settings.pool_size)
+    else:
+        from perdure.storage.sqlite import Sqlite
+
+        database = Sqlite(settings.made_home() / "perdure.sqlite")
+    try:
+        database.read_sync(lambda session: _migrate(session, database.name))
+    except Exception as error:
+        database.close()
+        if isinstance(error, PerdureError):
+            raise
+        raise Unavailable(
+            f"Cannot set up the database {database.name}: {brief(str(error))}. "
+            "Perdure needs the right to create and change its tables."
+        ) from error
+    return database
+
+
+def set_up_langgraph(session: Session) -> None:
+    """Create or update LangGraph's tables. Only workers need them."""
+    with session.migration_lock():
+        session.set_up_langgraph()
+
+
+def _migrate(session: Session, name: str) -> None:
+    scripts = sorted(files("perdure.storage").joinpath("migrations").iterdir(), key=lambda path: path.name)
+    if _version(session) == len(scripts):
+        return
+    with session.migration_lock():
+        version = _version(session)
+        if version > len(scripts):
+            raise Refused(
+                f"The database {name} was written by a newer Perdure (schema {version}; this one knows "
+                f"{len(scripts)}). Upgrade Perdure."
+            )
+        for number, script in enumerate(scripts[version:], start=version + 1):
+            with session.transaction():
+                session.execute(
+                    "CREATE TABLE IF NOT EXISTS perdure_migrations "
+                    "(version INTEGER PRIMARY KEY, applied_at DOUBLE PRECISION)"
+                )
+                session.script(script.read_text(encoding="utf-8"))
+                session.execute("INSERT INTO perdure_migrations VALUES (?, ?)", [number, time.time()])
+
+
+def _version(session: Session) -> int:
+    if not session.has_table("perdure_migrations"):
+        return 0
+    return int(session.rows("SELECT max(version) AS version FROM perdure_migrations")[0]["version"] or 0)

@@ -1,0 +1,138 @@
+"""SQLite, the default: one file in the home folder, for one machine."""
+
+import fcntl
+import functools
+import queue
+import sqlite3
+import threading
+from collections.abc import Iterator, Sequence
+from contextlib import closing, contextmanager, suppress
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from perdure._errors import Unavailable
+from perdure.storage.database import Database, Row, Session
+
+if TYPE_CHECKING:
+    from langgraph.checkpoint.base import BaseCheckpointSaver
+    from langgraph.checkpoint.serde.base import SerializerProtocol
+    from langgraph.store.base import BaseStore
+
+
+class Sqlite(Database):
+    def __init__(self, path: Path) -> None:
+        super().__init__(threads=4)
+        self.name = str(path)
+        self._path = path
+        self._idle: queue.SimpleQueue[_Session] = queue.SimpleQueue()
+        # SQLite makes a second writer sleep and poll. Queueing this process's writers is much quicker.
+        self._writer = threading.Lock()
+        try:
+            with self._session() as session:
+                if session.row("PRAGMA journal_mode") != {"journal_mode": "wal"}:
+                    with session.migration_lock():
+                        session.rows("PRAGMA journal_mode=WAL")
+        except (sqlite3.Error, OSError) as error:
+            self.close()
+            raise Unavailable(
+                f"Cannot open the database {path}: {error}. Restore the file, or set PERDURE_HOME "
+                "to another folder."
+            ) from error
+
+    def close(self) -> None:
+        super().close()
+        with suppress(queue.Empty):
+            while True:
+                self._idle.get_nowait().connection.close()
+
+    @contextmanager
+    def _session(self) -> Iterator[Session]:
+        try:
+            session = self._idle.get_nowait()
+        except queue.Empty:
+            session = _Session(self._path, self._writer)
+        try:
+            yield session
+        finally:
+            self._idle.put(session)
+
+    def _is_outage(self, error: Exception) -> bool:
+        return getattr(error, "sqlite_errorname", "").startswith(("SQLITE_BUSY", "SQLITE_LOCKED"))
+
+
+class _Session(Session):
+    lock_row = ""
+
+    def __init__(self, path: Path, writer: threading.Lock) -> None:
+        self._path = path
+        self._writer = writer
+        self.connection = sqlite3.connect(path, timeout=5, isolation_level=None, check_same_thread=False)
+        try:
+            self.connection.executescript("PRAGMA synchronous=FULL; PRAGMA foreign_keys=ON")
+        except sqlite3.Error:
+            self.connection.close()
+            raise
+
+    def execute(self, sql: str, parameters: Sequence[Any] = ()) -> int:
+        return self.connection.execute(sql, parameters).rowcount
+
+    def rows(self, sql: str, parameters: Sequence[Any] = ()) -> list[Row]:
+        cursor = self.connection.execute(sql, parameters)
+        names = [column[0] for column in cursor.description]
+        return [dict(zip(names, values, strict=True)) for values in cursor]
+
+    def script(self, sql: str) -> None:
+        # `executescript` would commit the open transaction first.
+        statement = ""
+        for line in sql.splitlines(keepends=True):
+            statement += line
+            if sqlite3.complete_statement(statement):
+                self.connection.execute(statement)
+                statement = ""
+
+    def has_table(self, name: str) -> bool:
+        return self.row("SELECT 1 FROM sqlite_master WHERE name = ?", [name]) is not None
+
+    @contextmanager
+    def transaction(self) -> Iterator[None]:
+        with self._writer, self.connection:
+            self.connection.execute("BEGIN IMMEDIATE")
+            yield
+
+    @contextmanager
+    def migration_lock(self) -> Iterator[None]:
+        with self._path.with_suffix(".lock").open("a") as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX)
+            yield
+
+    def saver(self, serde: "SerializerProtocol") -> "BaseCheckpointSaver[str]":
+        saver: BaseCheckpointSaver[str] = _borrowing("saver")(self.connection, serde=serde)
+        return saver
+
+    def store(self) -> "BaseStore":
+        return self._store
+
+    @functools.cached_property
+    def _store(self) -> "BaseStore":
+        store: BaseStore = _borrowing("store")(self.connection)
+        return store
+
+    def set_up_langgraph(self) -> None:
+        from langgraph.checkpoint.sqlite import SqliteSaver
+        from langgraph.store.sqlite import SqliteStore
+
+        SqliteSaver(self.connection).setup()
+        SqliteStore(self.connection).setup()
+
+
+@functools.cache
+def _borrowing(kind: str) -> Any:
+    """LangGraph's saver or store class, leaving transactions to the session. Imported late: it is slow."""
+    from langgraph.checkpoint.sqlite import SqliteSaver
+    from langgraph.store.sqlite import SqliteStore
+
+    def cursor(self: Any, transaction: bool = True) -> closing[sqlite3.Cursor]:
+        return closing(self.conn.cursor())
+
+    base, method = (SqliteSaver, "cursor") if kind == "saver" else (SqliteStore, "_cursor")
+    return type(base.__name__, (base,), {method: cursor})

@@ -1,0 +1,150 @@
+"""Pytest fixtures that run graphs on real Temporal servers. Installing Perdure makes them available.
+
+    async def test_approval(perdure_harness):
+        async with perdure_harness.serve({"ticket": graph}) as client:
+            thread = await client.start("ticket", {"title": "VPN down"})
+            [question] = (await thread.wait()).interrupts
+
+The fixtures themselves are synchronous, so they suit any async test plugin, or `asyncio.run`.
+They ignore TEMPORAL_* and PERDURE_DATABASE_URL, so that a test never reaches a real deployment.
+"""
+
+# Pytest loads this module in every project that has Perdure installed, so slow imports wait.
+
+import asyncio
+import shutil
+import sysconfig
+import uuid
+from collections.abc import Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import AbstractAsyncContextManager, suppress
+from datetime import timedelta
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import pytest
+
+from perdure._errors import PerdureError, Refused
+
+if TYPE_CHECKING:
+    from temporalio.testing import WorkflowEnvironment
+
+    from perdure._settings import Settings
+    from perdure.client import Client
+
+__all__ = ["Harness", "perdure_harness", "perdure_temporal", "perdure_time_skipping"]
+
+
+class Harness:
+    """One test's own home, database and task queue. Set its attributes before calling `serve`."""
+
+    def __init__(self, _address: str, _home: Path, _clock: "WorkflowEnvironment | None" = None, /) -> None:
+        self.address = _address
+        self.home = _home
+        self.task_queue = f"perdure-{uuid.uuid4().hex[:12]}"
+        self.database_url: str | None = None
+        self.lease_seconds: float = 10
+        self.max_attempts = 6
+        self._clock = _clock
+
+    def serve(self, graphs: Mapping[str, Any]) -> AbstractAsyncContextManager["Client"]:
+        """As `perdure.embedded`. Threads outlive the block, so a second one is a worker restart."""
+        return self._serve(graphs)
+
+    @property
+    def environ(self) -> dict[str, str]:
+        """The variables that give a `perdure` or `temporal` subprocess the same threads."""
+        return {
+            "TEMPORAL_ADDRESS": self.address,
+            "PERDURE_HOME": str(self.home),
+            "PERDURE_DATABASE_URL": self.database_url or "",
+            "PERDURE_TASK_QUEUE": self.task_queue,
+            "PERDURE_LEASE_SECONDS": str(self.lease_seconds),
+            "PERDURE_MAX_ATTEMPTS": str(self.max_attempts),
+        }
+
+    async def skip(self, time: timedelta | float) -> None:
+        """Move the time-skipping server's clock on, firing timers. It does not jump while a node runs."""
+        if self._clock is None:
+            raise Refused("Only the perdure_time_skipping fixture can skip time.")
+        await self._clock.sleep(time)
+
+    def _settings(self) -> "Settings":
+        from perdure._settings import Settings
+
+        return Settings(
+            home=self.home,
+            database_url=self.database_url,
+            task_queue=self.task_queue,
+            lease_seconds=self.lease_seconds,
+            max_attempts=self.max_attempts,
+        )
+
+    def _serve(self, graphs: Mapping[str, Any], **options: Any) -> AbstractAsyncContextManager["Client"]:
+        from perdure._embedded import serving
+
+        if self._clock is not None:
+            options["max_cached_workflows"] = 0  # that server stalls on the cache of a worker that has left
+        return serving(graphs, self._settings(), {"target_host": self.address}, **options)
+
+
+@pytest.fixture(scope="session")
+def perdure_temporal(tmp_path_factory: pytest.TempPathFactory) -> Iterator[str]:
+    """The address of a Temporal dev server that the session's tests share. Thread ids are shared too."""
+    from perdure._settings import Settings
+    from perdure._temporal.embedded import EmbeddedServer
+
+    server = EmbeddedServer(Settings(home=tmp_path_factory.mktemp("temporal"), database_url=None))
+    server.join()
+    try:
+        server.wait_until_listening()
+        yield server.address
+    finally:
+        server.leave()
+
+
+@pytest.fixture
+def perdure_harness(perdure_temporal: str, tmp_path: Path) -> Iterator[Harness]:
+    """A `Harness` on the dev server. Workflows left open are terminated, which frees their ids."""
+    harness = Harness(perdure_temporal, tmp_path / "perdure")
+    yield harness
+    _apart(_terminate_leftovers(harness))
+
+
+@pytest.fixture
+def perdure_time_skipping(tmp_path: Path) -> Iterator[Harness]:
+    """A `Harness` on a time-skipping server of its own: `temporal-test-server`, or the SDK's download."""
+    from temporalio.testing import WorkflowEnvironment
+
+    name = "temporal-test-server"
+    program = shutil.which(name) or shutil.which(name, path=sysconfig.get_path("scripts"))
+    clock = _apart(WorkflowEnvironment.start_time_skipping(test_server_existing_path=program))
+    try:
+        yield Harness(clock.client.service_client.config.target_host, tmp_path / "perdure", clock)
+    finally:
+        _apart(clock.shutdown())
+
+
+async def _terminate_leftovers(harness: Harness) -> None:
+    from temporalio.service import RPCError
+
+    from perdure._backend import Backend
+    from perdure.storage import threads
+
+    with suppress(PerdureError):  # the test may have broken its database on purpose
+        backend = await Backend.open(harness._settings(), {"target_host": harness.address})
+        try:
+            for thread in await backend.database.read(
+                lambda session: threads.newest(session, None, None, None)
+            ):
+                if thread.task_queue == harness.task_queue:
+                    with suppress(RPCError):
+                        await (await backend.temporal()).get_workflow_handle(thread.id).terminate()
+        finally:
+            await backend.close()
+
+
+def _apart(coroutine: Any) -> Any:
+    """Run it on a thread of its own, leaving the test's event loop alone."""
+    with ThreadPoolExecutor(1) as executor:
+        return executor.submit(asyncio.run, coroutine).result()

@@ -1,0 +1,141 @@
+"""Builds and runs a worker. `python worker.py TARGET...` is `perdure worker TARGET...`."""
+
+import asyncio
+import concurrent.futures
+import runpy
+import sys
+import threading
+from collections.abc import AsyncIterator, Sequence
+from contextlib import ExitStack, asynccontextmanager
+from datetime import timedelta
+from typing import Any
+
+from temporalio.client import Client
+from temporalio.worker import UnsandboxedWorkflowRunner, Worker
+
+from perdure._backend import Backend
+from perdure._errors import Unavailable
+from perdure._messages import graph_queue
+from perdure._temporal.connection import Target, connect
+from perdure._text import brief
+from perdure.activities import Bookkeeping, GraphTasks
+from perdure.graphs.progress import Observer
+from perdure.graphs.served import ServedGraph
+from perdure.graphs.stepping import Stepper
+from perdure.storage import catalogue, schema
+from perdure.storage.store import DatabaseStore
+from perdure.workflows import PerdureThread
+
+MAX_ACTIVITIES = 500
+"""At once, for each graph."""
+GRACE_SECONDS = 2
+"""How long a stopping worker lets its tasks run on. Then they are cancelled, for another worker."""
+
+
+@asynccontextmanager
+async def serve(
+    backend: Backend,
+    graphs: Sequence[ServedGraph],
+    *,
+    observe: Observer = lambda progress: None,
+    long_lived: bool = True,
+    **options: Any,
+) -> AsyncIterator["asyncio.Future[None]"]:
+    """Work on `graphs` for the length of the block. The future ends only if the worker breaks.
+
+    Nodes run on the calling event loop. `options` go to each of Temporal's `Worker`s.
+    """
+    settings, database = backend.settings, backend.database
+    store = DatabaseStore(database)
+    listings = [await graph.listing(store) for graph in graphs]
+    await database.read(schema.set_up_langgraph)
+    await backend.temporal()
+    await database.write(lambda session: catalogue.publish(session, settings.task_queue, listings))
+
+    bookkeeping = Bookkeeping(database, settings).all()
+    activities = {settings.task_queue: bookkeeping}
+    for graph in graphs:
+        stepper = Stepper(graph, database, store, settings.max_attempts, observe)
+        tasks = GraphTasks(stepper, asyncio.get_running_loop(), settings.lease_seconds)
+        activities[graph_queue(settings.task_queue, graph.name)] = [*bookkeeping, tasks.advance]
+
+    poller = _Poller(await backend.target(), activities, settings.lease_seconds, options)
+    stopped = asyncio.wrap_future(poller.stopped)
+    poller.start()
+    try:
+        await asyncio.wait(
+            [stopped, asyncio.wrap_future(poller.started)], return_when=asyncio.FIRST_COMPLETED
+        )
+        if stopped.done():
+            stopped.result()
+        with ExitStack() as stack:
+            for queue in activities:
+                stack.enter_context(backend.serving(queue, long_lived=long_lived))
+            yield stopped
+    finally:
+        poller.stop()
+        await asyncio.shield(stopped)
+
+
+class _Poller(threading.Thread):
+    """Temporal's workers, one for each queue, on an event loop that no node can block."""
+
+    def __init__(
+        self, target: Target, activities: dict[str, list[Any]], lease: float, options: dict[str, Any]
+    ) -> None:
+        super().__init__(name="perdure-temporal", daemon=True)
+        self._temporal, self._activities, self._lease, self._options = target, activities, lease, options
+        self._stopping: concurrent.futures.Future[None] = concurrent.futures.Future()
+        self.started: concurrent.futures.Future[None] = concurrent.futures.Future()
+        self.stopped: concurrent.futures.Future[None] = concurrent.futures.Future()
+
+    def stop(self) -> None:
+        self._stopping.set_result(None)
+
+    def run(self) -> None:
+        try:
+            # Workflow code is quick and shares the GIL, so more threads would gain nothing.
+            with concurrent.futures.ThreadPoolExecutor(2, "perdure-workflow") as executor:
+                asyncio.run(self._poll(executor))
+        except Exception as error:
+            broken = (
+                error
+                if isinstance(error, Unavailable)
+                else Unavailable(f"The worker stopped: {brief(str(error))}")
+            )
+            self.stopped.set_exception(broken)
+        else:
+            self.stopped.set_result(None)
+
+    async def _poll(self, executor: concurrent.futures.ThreadPoolExecutor) -> None:
+        client = await connect(self._temporal)
+        workers = [self._worker(client, queue, executor) for queue in self._activities]
+        running = [asyncio.create_task(worker.run()) for worker in workers]
+        self.started.set_result(None)
+        await asyncio.wait(
+            [*running, asyncio.wrap_future(self._stopping)], return_when=asyncio.FIRST_COMPLETED
+        )
+        await asyncio.gather(
+            *(worker.shutdown() for worker, run in zip(workers, running, strict=True) if not run.done())
+        )
+        await asyncio.gather(*running)
+
+    def _worker(self, client: Client, queue: str, executor: concurrent.futures.ThreadPoolExecutor) -> Worker:
+        options: dict[str, Any] = {
+            "workflows": [PerdureThread],
+            "activities": self._activities[queue],
+            # The sandbox guards against imports that `workflows/` does not have. It would also swap
+            # `sys.modules` under users' running nodes, and slow every start.
+            "workflow_runner": UnsandboxedWorkflowRunner(),
+            "workflow_task_executor": executor,
+            "max_concurrent_activities": MAX_ACTIVITIES,
+            "max_heartbeat_throttle_interval": timedelta(seconds=min(self._lease / 4, 1)),
+            "sticky_queue_schedule_to_start_timeout": timedelta(seconds=2),
+            "graceful_shutdown_timeout": timedelta(seconds=GRACE_SECONDS),
+        }
+        return Worker(client, task_queue=queue, **(options | self._options))
+
+
+if __name__ == "__main__":
+    sys.argv.insert(1, "worker")
+    runpy.run_module("perdure", run_name="__main__")

@@ -1,0 +1,8 @@
+"""Deterministic Temporal code. It imports the SDK and the message types, and never sees graph state.
+
+Open threads replay through this code. A change to the order of its commands needs `workflow.patched`.
+"""
+
+from perdure.workflows.thread import PerdureThread
+
+__all__ = ["PerdureThread"]

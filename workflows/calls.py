@@ -1,0 +1,59 @@
+"""How the workflow schedules its activities."""
+
+from datetime import timedelta
+from typing import TypeVar
+
+from temporalio import workflow
+from temporalio.common import RetryPolicy
+
+from perdure._messages import PLAN, Advance, Message, Outcome
+
+T = TypeVar("T")
+
+MAX_LOST_ATTEMPTS = 20
+"""How often one task may lose its worker or its database. A node that kills its worker ends here."""
+
+_FIRST, _LONGEST = timedelta(milliseconds=200), timedelta(seconds=10)
+_UNTIL_IT_WORKS = RetryPolicy(initial_interval=_FIRST, maximum_interval=_LONGEST)
+_AFTER_A_LOSS = RetryPolicy(
+    initial_interval=_FIRST,
+    backoff_coefficient=1.5,
+    maximum_interval=_LONGEST,
+    maximum_attempts=MAX_LOST_ATTEMPTS,
+)
+
+
+def start_bookkeeping(
+    name: str, request: Message, reply: type[T], lease: float
+) -> workflow.ActivityHandle[T]:
+    """A short, idempotent database transaction that runs none of the user's code."""
+    return workflow.start_activity(
+        name,
+        request,
+        result_type=reply,
+        start_to_close_timeout=timedelta(seconds=max(lease, 5)),
+        retry_policy=_UNTIL_IT_WORKS,
+    )
+
+
+async def bookkeeping(name: str, request: Message, reply: type[T], lease: float) -> T:
+    """If the workflow is cancelled meanwhile, this raises `CancelledError` and the activity goes on."""
+    handle = start_bookkeeping(name, request, reply, lease)
+    await workflow.wait_condition(handle.done)
+    return handle.result()
+
+
+async def advance(request: Advance, lease: float) -> Outcome:
+    """Temporal retries only a lost attempt. A node's own errors come back as outcomes."""
+    node = request.work.node if request.work else None
+    outcome: Outcome = await workflow.execute_activity(
+        # The activity's type is what Temporal's UI shows.
+        PLAN if node is None else f"node {node}" if node.startswith(("perdure.", "__")) else node or "node",
+        request,
+        result_type=Outcome,
+        heartbeat_timeout=timedelta(seconds=lease),
+        start_to_close_timeout=timedelta(days=365),
+        retry_policy=_AFTER_A_LOSS,
+        cancellation_type=workflow.ActivityCancellationType.WAIT_CANCELLATION_COMPLETED,
+    )
+    return outcome

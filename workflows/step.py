@@ -1,0 +1,100 @@
+"""One step of the graph: its activities, side by side, each until it is done or needs an answer."""
+
+import asyncio
+from collections.abc import Sequence
+from contextlib import suppress
+
+from temporalio import workflow
+from temporalio.exceptions import ActivityError, ApplicationError
+
+from perdure._messages import Advance, Execution, Kind, Outcome, Work
+from perdure.workflows.calls import MAX_LOST_ATTEMPTS, advance
+from perdure.workflows.inbox import Inbox
+
+_Part = Work | None
+
+
+class Step:
+    def __init__(self, execution: Execution, plan: Outcome, inbox: Inbox, lease: float) -> None:
+        self._execution, self._inbox, self._lease = execution, inbox, lease
+        self._running: list[asyncio.Task[tuple[_Part, Outcome]]] = []
+        self._stopped: list[tuple[_Part, tuple[str, ...]]] = []
+        self._halting = False
+        parts: Sequence[_Part] = plan.next or [None]
+        self._slots = asyncio.Semaphore(plan.concurrency or len(parts))
+        for part in parts:
+            self._start(part)
+
+    @property
+    def awaiting(self) -> tuple[str, ...]:
+        return tuple(id for _, ids in self._stopped for id in ids)
+
+    def can_go_on(self) -> bool:
+        return any(self._inbox.has_answer(ids) for _, ids in self._stopped)
+
+    async def run(self) -> Outcome:
+        """Work until the step is over, or until all that is left of it needs an answer (STOPPED)."""
+        last = Outcome(kind=Kind.STOPPED)
+        while self._running or self.can_go_on():
+            await workflow.wait_condition(lambda: self.can_go_on() or any(t.done() for t in self._running))
+            for task in [task for task in self._running if task.done()]:
+                self._running.remove(task)
+                part, last = task.result()
+                if last.kind is Kind.FAILED:
+                    return last
+                if last.kind is Kind.STOPPED:
+                    self._stopped.append((part, last.awaiting))
+            for part, ids in [each for each in self._stopped if self._inbox.has_answer(each[1])]:
+                self._stopped.remove((part, ids))
+                self._inbox.take_answers(ids)
+                self._start(part)
+        return Outcome(kind=Kind.STOPPED) if self._stopped else last
+
+    async def halt(self, grace: float = 0) -> None:
+        """Start nothing more. Give running tasks `grace` seconds to finish, then cancel them."""
+        self._halting = True
+        if grace and not self._is_idle():
+            with suppress(TimeoutError):
+                await workflow.wait_condition(self._is_idle, timeout=grace)
+        for task in self._running:
+            task.cancel()
+        await workflow.wait_condition(self._is_idle)
+
+    def _is_idle(self) -> bool:
+        return all(task.done() for task in self._running)
+
+    def _start(self, part: _Part) -> None:
+        self._running.append(asyncio.create_task(self._do(part)))
+
+    async def _do(self, part: _Part) -> tuple[_Part, Outcome]:
+        faults = 0
+        while True:
+            outcome = await self._attempt(part, faults)
+            if outcome.moved:
+                part, faults = None, 0
+            if outcome.kind is not Kind.AGAIN:
+                return part, outcome
+            faults += 1
+            with suppress(TimeoutError):
+                await workflow.wait_condition(
+                    lambda: self._halting, timeout=outcome.delay, timeout_summary="backoff"
+                )
+
+    async def _attempt(self, part: _Part, faults: int) -> Outcome:
+        async with self._slots:
+            if self._halting:
+                return Outcome(kind=Kind.FAILED)
+            try:
+                return await advance(
+                    Advance(execution=self._execution, work=part, faults=faults), self._lease
+                )
+            except ActivityError as error:
+                return Outcome(kind=Kind.FAILED, reason=_why_lost(part, error))
+
+
+def _why_lost(part: _Part, error: ActivityError) -> str:
+    cause = error.cause
+    if isinstance(cause, ApplicationError) and cause.non_retryable:
+        return cause.message
+    what = f"Node {part.node!r}" if part else "The graph"
+    return f"{what} lost its worker or its database {MAX_LOST_ATTEMPTS} times. The last time: {cause}"
