@@ -15,7 +15,7 @@ from perdure._messages import ANSWER_SIGNAL, PAUSE_PREFIX, RESUME_SIGNAL, graph_
 from perdure._settings import load_settings
 from perdure._status import ENDED, State, Status
 from perdure._temporal.connection import configured_target
-from perdure.storage import answers, questions, threads
+from perdure.storage import answers, catalogue, questions, threads
 from perdure.storage.answers import Answer, Ruling, Verdict
 from perdure.storage.database import Session
 from perdure.storage.requests import Request, checked_name
@@ -24,7 +24,7 @@ from perdure.storage.threads import Stage, ThreadRecord
 
 __all__ = ["Client", "Thread"]
 
-_WORKER_SECONDS = 5
+_WORKER_SECONDS = 3
 """How long to wait for a check that only a worker, with the graph's code, can make."""
 
 
@@ -86,7 +86,7 @@ class Client:
             if record.stage is Stage.REGISTERED and record.state is State.RUNNING:
                 await self._executions.launch(record, replace=existed)
             if is_new:
-                await self._await_admission(record)
+                await self._await_admission(record, input)
         except PerdureError:
             if is_new:
                 await self._database.write(lambda session: threads.forget(session, record.execution))
@@ -113,18 +113,21 @@ class Client:
             lambda session: [read_status(session, r, self._typed) for r in matching]
         )
 
-    async def _await_admission(self, record: ThreadRecord) -> None:
+    async def _await_admission(self, record: ThreadRecord, input: Any) -> None:
         """If the graph's schemas have rules of their own and a worker is up, let it apply them."""
-        if await self._database.read(lambda session: threads.needs_worker_check(session, record)):
-            if not await self._backend.is_served(graph_queue(record.task_queue, record.graph)):
+        queue, graph = record.task_queue, record.graph
+        listing = await self._database.read(lambda session: catalogue.look_up(session, queue, graph))
+        if listing is None or listing.shape.is_enough_for(input):
+            return
+        if not await self._backend.is_served(graph_queue(queue, graph)):
+            return
+        async for _ in _polling(_WORKER_SECONDS):
+            now = await self._database.read(lambda session: threads.get(session, record.id))
+            if now.stage is Stage.ADMITTED:
                 return
-            async for _ in _polling(_WORKER_SECONDS):
-                now = await self._database.read(lambda session: threads.get(session, record.id))
-                if now.stage is Stage.ADMITTED:
-                    return
-                if now.state in ENDED:
-                    await self._executions.closed(record.id)
-                    raise Refused(now.reason or "A worker turned the thread down.")
+            if now.state in ENDED:
+                await self._executions.closed(record.id)
+                raise Refused(now.reason or "A worker turned the thread down.")
 
 
 class Thread:

@@ -5,12 +5,13 @@ import concurrent.futures
 import runpy
 import sys
 import threading
-from collections.abc import AsyncIterator, Sequence
-from contextlib import ExitStack, asynccontextmanager
+from collections.abc import AsyncIterator, Collection, Sequence
+from contextlib import ExitStack, asynccontextmanager, suppress
 from datetime import timedelta
 from typing import Any
 
 from temporalio.client import Client
+from temporalio.service import RPCError
 from temporalio.worker import UnsandboxedWorkflowRunner, Worker
 
 from perdure._backend import Backend
@@ -52,12 +53,12 @@ async def serve(
     await backend.temporal()
     await database.write(lambda session: catalogue.publish(session, settings.task_queue, listings))
 
-    bookkeeping = Bookkeeping(database, settings).all()
-    activities = {settings.task_queue: bookkeeping}
+    bookkeeping = Bookkeeping(database, settings)
+    activities = {settings.task_queue: bookkeeping.all()}
     for graph in graphs:
         stepper = Stepper(graph, database, store, settings.max_attempts, observe)
         tasks = GraphTasks(stepper, asyncio.get_running_loop(), settings.lease_seconds)
-        activities[graph_queue(settings.task_queue, graph.name)] = [*bookkeeping, tasks.advance]
+        activities[graph_queue(settings.task_queue, graph.name)] = [*bookkeeping.all(), tasks.advance]
 
     poller = _Poller(await backend.target(), activities, settings.lease_seconds, options)
     stopped = asyncio.wrap_future(poller.stopped)
@@ -73,8 +74,30 @@ async def serve(
                 stack.enter_context(backend.serving(queue, long_lived=long_lived))
             yield stopped
     finally:
-        poller.stop()
-        await asyncio.shield(stopped)
+        try:
+            await _let_settle(await backend.temporal(), set(bookkeeping.latest))
+        finally:
+            poller.stop()
+            await asyncio.shield(stopped)
+
+
+async def _let_settle(client: Client, thread_ids: Collection[str]) -> None:
+    """Wait a moment for these workflows to come to rest.
+
+    The database says "waiting" just before the workflow's last task. If the worker stopped polling then,
+    Temporal could hand that task to the cancelled poll, and the next answer would wait for its timeout.
+    """
+    with suppress(TimeoutError, RPCError):
+        async with asyncio.timeout(1):
+            for thread_id in thread_ids:
+                while True:
+                    seen = await client.get_workflow_handle(thread_id).describe()
+                    raw = seen.raw_description
+                    if seen.close_time or not (
+                        raw.pending_activities or raw.HasField("pending_workflow_task")
+                    ):
+                        break
+                    await asyncio.sleep(0.005)
 
 
 class _Poller(threading.Thread):

@@ -1,6 +1,7 @@
 """The activities that keep the database in step with the workflow. None runs a user's code."""
 
 import json
+from collections import deque
 from collections.abc import Callable
 from typing import Any
 
@@ -26,6 +27,8 @@ MAX_SHOWN_QUESTIONS = 100
 class Bookkeeping:
     def __init__(self, database: Database, settings: Settings) -> None:
         self._database, self._settings = database, settings
+        self.latest: deque[str] = deque(maxlen=16)
+        """The threads that this worker last kept books for."""
 
     def all(self) -> list[Callable[..., Any]]:
         return [self.register, self.decide, self.park, self.finish]
@@ -56,6 +59,7 @@ class Bookkeeping:
     @activity.defn(name=m.DECIDE)
     async def decide(self, request: m.Decide) -> m.Decided:
         thread_id = request.execution.thread
+        self.latest.append(thread_id)
 
         def change(session: Session) -> m.Decided:
             verdicts = [
@@ -73,10 +77,13 @@ class Bookkeeping:
 
     @activity.defn(name=m.PARK)
     async def park(self, request: m.Park) -> m.Parked:
+        self.latest.append(request.execution.thread)
         return await self._database.write(lambda session: _park(session, request))
 
     @activity.defn(name=m.FINISH)
     async def finish(self, request: m.Finish) -> m.Ended:
+        self.latest.append(request.execution.thread)
+
         def change(session: Session) -> m.Ended:
             threads.end(session, request.execution, request.state, request.reason)
             return _ending(

@@ -27,7 +27,7 @@ def read_start(thread_id: str, body: str | None) -> Request:
 def read_signal(session: Session, thread_id: str, signal: Signal) -> list[str]:
     """Record what the signal says, even if it is malformed. Returns the ids of its answers."""
     try:
-        if stored := _stored_answer(signal.body):
+        if (stored := _stored_answer(signal.body)) and answers.exists(session, thread_id, stored):
             return [stored]
         sent = _resumes(signal) if signal.name == RESUME_SIGNAL else [_answer(signal)]
     except Refused as refusal:
@@ -42,7 +42,7 @@ def _stored_answer(body: str | None) -> str | None:
     """Perdure's own client stores the answer first, and signals only its id."""
     given = json.loads(body or "null")
     stored = given.get("answer_id") if isinstance(given, dict) else None
-    return stored if isinstance(stored, str) else None
+    return brief(stored) if isinstance(stored, str) else None
 
 
 def _answer(signal: Signal) -> Answer:

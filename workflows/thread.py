@@ -114,7 +114,7 @@ class PerdureThread:
     def _continue_as_new(self, start: Start, task_queue: str | None = None) -> NoReturn:
         """Only between activities. The next run finds its place, and any answers, in the database."""
         carried = start.model_copy(update={"inbox": self._inbox.hand_over(), "parked": self._parked})
-        workflow.continue_as_new(carried, task_queue=task_queue)
+        workflow.continue_as_new(carried, task_queue=task_queue, task_timeout=start.task_timeout)
 
     def _open_questions(self) -> tuple[m.OpenQuestion, ...]:
         return tuple(each for each in self._parked.questions if not self._inbox.has_answer([each.id]))

@@ -124,6 +124,7 @@ class Executions:
                 id=thread.id,
                 task_queue=graph_queue(thread.task_queue, thread.graph),
                 id_conflict_policy=policy,
+                task_timeout=start.task_timeout,
                 memo={_MEMO: thread.execution.number},
                 rpc_timeout=_TIMEOUT,
             )

@@ -3,6 +3,7 @@
 These are stored in the histories of open threads. Add fields with defaults; never rename or remove one.
 """
 
+from datetime import timedelta
 from enum import StrEnum
 
 from pydantic import BaseModel, ConfigDict
@@ -70,6 +71,11 @@ class Start(Message):
     """Put a small result in the workflow's own, for a caller who may have only Temporal's CLI."""
     inbox: tuple[Signal, ...] = ()
     parked: "Parked | None" = None
+
+    @property
+    def task_timeout(self) -> timedelta:
+        """A worker can also die holding a workflow task, and that should cost no more than a lease."""
+        return timedelta(seconds=min(max(self.lease_seconds, 3), 10))
 
 
 class Register(Message):

@@ -41,6 +41,13 @@ class Shape(BaseModel):
     validated: bool = False
     """The schema has rules of its own, which only a process with the graph's code can apply."""
 
+    def is_enough_for(self, input: Any) -> bool:
+        """Whether `check` is all that a worker would check: no validator or reducer has a say."""
+        fields = self.fields or {}
+        return not self.validated and (
+            not isinstance(input, Mapping) or all(fields.get(k, True) for k in input)
+        )
+
     def check(self, graph: str, input: Any) -> None:
         """Raise `Refused` if `input` cannot be meant for this graph."""
         if input is None:

@@ -39,7 +39,7 @@ Targets = Annotated[
     list[str] | None,
     typer.Argument(
         metavar="[TARGET]...",
-        help="[NAME=]FILE.py:attr, [NAME=]module:attr, or a name in langgraph.json. Default: all of that file.",
+        help="[NAME=]FILE.py:attr, [NAME=]module:attr, or a name in langgraph.json (default: all).",
         show_default=False,
     ),
 ]

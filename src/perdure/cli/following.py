@@ -7,7 +7,7 @@ import shlex
 import sys
 from collections.abc import AsyncIterator, Awaitable
 from contextlib import asynccontextmanager, suppress
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from perdure._backend import Backend
 from perdure._errors import Refused
@@ -65,7 +65,8 @@ async def follow(thread: Thread, screen: Screen, broken: "asyncio.Future[None] |
 async def _unless(broken: "asyncio.Future[None] | None", wanted: Awaitable[T]) -> T:
     task = asyncio.ensure_future(wanted)
     try:
-        await asyncio.wait([task, broken] if broken else [task], return_when=asyncio.FIRST_COMPLETED)
+        watched: list[asyncio.Future[Any]] = [task, broken] if broken else [task]
+        await asyncio.wait(watched, return_when=asyncio.FIRST_COMPLETED)
         if broken and broken.done():
             broken.result()
         return await task

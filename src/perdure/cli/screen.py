@@ -114,7 +114,9 @@ class Screen:
                     Text(each.id), Text(each.graph), state, updated, Text(brief(each.reason or "", 60))
                 )
             console = self._out if self._out.is_terminal else Console(file=self._stdout, width=1000)
-            console.print(table, soft_wrap=False)
+            with console.capture() as drawn:
+                console.print(table, soft_wrap=False)
+            print(*map(str.rstrip, drawn.get().splitlines()), sep="\n", file=self._stdout)
 
     def progress(self, progress: Progress, *, with_thread: bool = False) -> None:
         """One line for each thing that happened, and the running nodes beside the spinner."""

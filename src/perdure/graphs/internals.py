@@ -8,6 +8,7 @@ hand straight over to LangGraph.
 """
 
 import asyncio
+import concurrent.futures
 import weakref
 from collections import defaultdict
 from collections.abc import AsyncIterator, Callable, Collection, Mapping, Sequence
@@ -44,6 +45,8 @@ Writes = Sequence[tuple[str, Any]]
 _LAST_STEP = "perdure_last_step"
 _BREAK_AFTER = "perdure_break_after"
 _CALLER = "perdure_caller"
+
+_TRIGGER = "branch:to:"
 
 _CONTINUING = "continuing"
 """In place of True as the resuming flag: this subgraph was cut short, but nobody resumed the thread."""
@@ -191,12 +194,24 @@ class _Nested(_Watched):
             raise GraphInterrupt
 
 
+# Under sync durability LangGraph waits for a save after each step, even in a graph that was compiled
+# with checkpointer=False and made none. These give it a finished one to wait for.
+
+
 class _NestedAsync(_Nested, AsyncPregelLoop):
-    pass
+    def after_tick(self) -> None:
+        if not self.checkpointer:
+            self._put_checkpoint_fut = asyncio.get_running_loop().create_future()
+            self._put_checkpoint_fut.set_result(None)
+        super().after_tick()
 
 
 class _NestedSync(_Nested, SyncPregelLoop):
-    pass
+    def after_tick(self) -> None:
+        if not self.checkpointer:
+            self._put_checkpoint_fut = concurrent.futures.Future()
+            self._put_checkpoint_fut.set_result(None)
+        super().after_tick()
 
 
 class _Root(_Watched, AsyncPregelLoop):
@@ -308,6 +323,12 @@ class Loop:
     def pause(self) -> Pause | None:
         return self._root.pause_here([task.name for task in self.due], self._answered)
 
+    def missing_nodes(self) -> list[str]:
+        """Nodes that are due but no longer in the graph. LangGraph would skip them without a word."""
+        values = self._root.checkpoint["channel_values"]
+        due = [name.removeprefix(_TRIGGER) for name in values if name.startswith(_TRIGGER)]
+        return [name for name in due if name not in self._root.nodes]
+
     def require_steps_left(self) -> None:
         if self._root.step > self._root.stop:
             raise GraphRecursionError(
@@ -360,7 +381,8 @@ class Loop:
             )
         except Exception as error:
             report.error = error
-            if graph.step_timeout is not None and error.args == ("Timed out",):
+            # A node's own error gets a note from LangGraph. One without is the graph's step_timeout.
+            if isinstance(error, TimeoutError) and not hasattr(error, "__notes__"):
                 report.governed.append(error)
         else:
             self._succeeded.add(task.id)

@@ -121,8 +121,8 @@ class ServedGraph:
             made = made.bound.with_config(made.config)
         if not isinstance(made, Pregel):
             raise Refused(
-                f"Graph {self.name!r} is a {type(made).__name__}. Perdure runs a compiled graph, a StateGraph, "
-                "an @entrypoint, or a function that returns one."
+                f"Graph {self.name!r} is a {type(made).__name__}. Perdure runs a compiled graph, "
+                "a StateGraph, an @entrypoint, or a function that returns one."
             )
         if not self._noticed:
             self._noticed = True

@@ -158,14 +158,14 @@ class _Visit:
 
     async def _work(self, loop: Loop, carrier: Carrier) -> Outcome:
         work = self._request.work
+        if missing := loop.missing_nodes():
+            raise _node_gone(missing[0])
         if work and work.checkpoint != loop.checkpoint:
             self._moved = True  # an earlier attempt closed the step
         elif work:
             tasks = [task for task in loop.due[work.share :: work.of] if work.task in (None, task.id)]
             if not tasks:
-                raise Refused(
-                    f"The graph no longer has the task {work.node!r}. Restore that node, then retry."
-                )
+                raise _node_gone(work.node)
             if not work.whole:
                 loop.narrow(tasks)
             if stop := await self._run_tasks(loop, tasks):
@@ -312,6 +312,12 @@ def _plan(loop: Loop, *, together: bool) -> Outcome:
                 )
             )
     return Outcome(kind=Kind.NEXT, next=tuple(work), concurrency=limit)
+
+
+def _node_gone(name: str) -> Refused:
+    return Refused(
+        f"The graph no longer has the node {name!r} where the thread stands. Restore it, then retry."
+    )
 
 
 def _explain(node: str | None, error: Exception, attempts: int) -> tuple[str, str]:

@@ -10,7 +10,6 @@ from dataclasses import dataclass
 from enum import StrEnum
 from typing import Any
 
-from perdure._errors import Refused
 from perdure._status import ENDED, State
 from perdure._text import brief, to_json
 from perdure.storage import questions, threads
@@ -75,6 +74,12 @@ def abandon(session: Session, thread_id: str, answer_id: str, reason: str) -> Ve
         [reason, thread_id, answer_id],
     )
     return verdict_on(session, thread_id, answer_id)
+
+
+def exists(session: Session, thread_id: str, answer_id: str) -> bool:
+    return bool(
+        session.row("SELECT 1 FROM perdure_answers WHERE thread_id = ? AND id = ?", [thread_id, answer_id])
+    )
 
 
 def verdict_on(session: Session, thread_id: str, answer_id: str) -> Verdict:
@@ -166,14 +171,11 @@ def _misfit(problem: str) -> str:
 
 
 def _find(session: Session, thread_id: str, answer_id: str) -> Row:
-    row = session.row(
+    return session.rows(
         "SELECT question_id, value_json, fingerprint, sender, verdict, reason FROM perdure_answers "
         "WHERE thread_id = ? AND id = ?",
-        [thread_id, brief(answer_id)],
-    )
-    if row is None:
-        raise Refused("The signal names an answer that is not in this database.")
-    return row
+        [thread_id, answer_id],
+    )[0]
 
 
 def _record(session: Session, thread_id: str, answer_id: str, verdict: Verdict) -> None:

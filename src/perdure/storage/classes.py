@@ -33,7 +33,7 @@ def find(module: str, name: str) -> type:
             getattr, name.split("."), sys.modules.get(module) or importlib.import_module(module)
         )
     except AttributeError:
-        found = _search(module, name)
+        found = _search(module, name) if "<locals>" in name or "[" in name else None
     except Exception as error:
         raise BadValue(f"its class {module}.{name} cannot be imported ({error})") from error
     if not isinstance(found, type):

@@ -118,11 +118,6 @@ def register(
     return thread
 
 
-def needs_worker_check(session: Session, thread: ThreadRecord) -> bool:
-    listing = catalogue.look_up(session, thread.task_queue, thread.graph)
-    return listing is not None and listing.shape.validated
-
-
 def forget(session: Session, execution: Execution) -> None:
     """Remove a thread that no worker has taken on."""
     session.execute(

@@ -1,0 +1,54 @@
+import os
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+from tests.support.postgres import PostgresServer
+from tests.support.shell import Shell
+
+settings.register_profile(
+    "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def no_outside_settings(monkeypatch, tmp_path):
+    for name in os.environ:
+        if name.startswith(("PERDURE_", "TEMPORAL_", "LANGSMITH_")) and name != "PERDURE_TEMPORAL_CLI":
+            monkeypatch.delenv(name)
+    monkeypatch.setenv("TEMPORAL_CONFIG_FILE", str(tmp_path / "no-profiles.toml"))
+
+
+@pytest.fixture(scope="session")
+def postgres():
+    with PostgresServer() as server:
+        yield server
+
+
+@pytest.fixture(params=["sqlite", "postgres"])
+def database_url(request):
+    return request.getfixturevalue("postgres").new_database() if request.param == "postgres" else None
+
+
+@pytest.fixture
+def harness(database_url, perdure_harness):
+    """`perdure_harness`, once on each database."""
+    perdure_harness.database_url = database_url
+    return perdure_harness
+
+
+@pytest.fixture
+def shell(tmp_path):
+    """Real processes, in an empty folder, on the embedded server unless given other variables."""
+    (tmp_path / "project").mkdir()
+    with Shell(tmp_path / "project") as made:
+        yield made
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport():
+    report = yield
+    if report.skipped and os.environ.get("CI") == "true":
+        report.outcome, report.longrepr = "failed", f"Nothing may be skipped in CI: {report.longrepr[2]}"
+    return report

@@ -1,0 +1,110 @@
+"""Running `perdure` and `temporal` as a user does."""
+
+import json
+import os
+import subprocess
+import sys
+import textwrap
+import time
+from pathlib import Path
+
+import psutil
+
+from perdure._settings import load_settings
+from perdure._temporal.program import find_temporal
+
+ROOT = Path(__file__).parents[2]
+TICKET = f"{ROOT}/examples/ticket.py:graph"
+PERDURE = [sys.executable, "-m", "perdure"]
+
+
+def eventually(check):
+    """The first true value of `check()`. The test's own timeout ends a wait that never does."""
+    while not (found := check()):
+        time.sleep(0.02)
+    return found
+
+
+class Shell:
+    def __init__(self, folder):
+        self.folder = folder
+        self.variables = {}
+        self._spawned = []
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *exception):
+        for process in self._spawned:
+            process.kill()
+            process.wait()
+
+    @property
+    def environ(self):
+        return {**os.environ, **self.variables}
+
+    def write(self, name, text):
+        path = self.folder / name
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(textwrap.dedent(text))
+        return path
+
+    def lines(self, name):
+        path = self.folder / name
+        return path.read_text().splitlines() if path.exists() else []
+
+    def run(self, *command, exits=0, stdin="", cwd=None):
+        done = subprocess.run(
+            command, cwd=cwd or self.folder, env=self.environ, input=stdin, capture_output=True, text=True
+        )
+        assert exits in (None, done.returncode), f"exit {done.returncode}\n{done.stdout}\n{done.stderr}"
+        return done
+
+    def perdure(self, *arguments, **options):
+        return self.run(*PERDURE, *arguments, **options)
+
+    def json(self, *arguments, **options):
+        return json.loads(self.perdure(*arguments, "--json", **options).stdout)
+
+    def refusal(self, *arguments, **options):
+        """The one line with which the command was refused."""
+        done = self.perdure(*arguments, exits=2, **options)
+        assert done.stdout == ""
+        [line] = done.stderr.splitlines()
+        assert line.startswith("Error: ")
+        return line
+
+    def temporal(self, *arguments, **options):
+        return self.run(str(find_temporal(load_settings().temporal_cli)), *arguments, **options)
+
+    def spawn(self, *arguments, program=PERDURE):
+        log = self.folder / f"process-{len(self._spawned)}.log"
+        with log.open("w") as output:
+            process = subprocess.Popen(
+                [*program, *arguments],
+                cwd=self.folder,
+                env=self.environ,
+                stdin=subprocess.DEVNULL,
+                stdout=output,
+                stderr=output,
+            )
+        process.log = log
+        self._spawned.append(process)
+        return process
+
+    def ready(self, process):
+        eventually(lambda: "Worker ready" in process.log.read_text() or process.poll() is not None)
+        assert process.poll() is None, process.log.read_text()
+        return process
+
+    def worker(self, *targets):
+        return self.ready(self.spawn("worker", *targets))
+
+    def servers(self):
+        """The live Temporal servers of this folder's home."""
+        return [
+            process
+            for process in psutil.process_iter(["cmdline"])
+            if (line := process.info["cmdline"] or [])[1:3] == ["server", "start-dev"]
+            and str(self.folder) in " ".join(line)
+        ]

@@ -1,0 +1,66 @@
+"""On a server that asks for continue-as-new after every few events, nothing is dropped."""
+
+import pytest
+
+from perdure._settings import Settings
+from perdure._temporal import embedded
+from tests.graphs import reference, traps
+from tests.support.graphs import histories, recorded_answers
+from tests.support.parity import Finishes, build, on_perdure, on_plain
+
+CASES = reference.CASES | traps.CASES
+
+
+@pytest.fixture(scope="module")
+def impatient_server(tmp_path_factory):
+    server = embedded.EmbeddedServer(Settings(home=tmp_path_factory.mktemp("impatient")))
+    with pytest.MonkeyPatch.context() as patch:
+        limit = ["--dynamic-config-value", "limit.historyCount.suggestContinueAsNew=20"]
+        patch.setattr(embedded, "_TUNING", embedded._TUNING + limit)
+        server.join()
+    server.wait_until_listening()
+    yield server.address
+    server.leave()
+
+
+@pytest.fixture
+def impatient(perdure_harness, impatient_server):
+    perdure_harness.address = impatient_server
+    return perdure_harness
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "interrupt_parallel",
+        "interrupt_in_loop",
+        "breakpoints_in_a_subgraph",
+        "breakpoint_in_a_loop",
+        "three_questions_two_levels_down",
+        "model_call_limit",
+        "remaining_steps",
+        "wide_fan_out_with_questions",
+    ],
+)
+async def test_a_graph_behaves_as_in_plain_langgraph(impatient, name):
+    ours, plain = Finishes(), Finishes()
+    async with impatient.serve({name: build(CASES[name], ours)}) as client:
+        assert await on_perdure(client, name, CASES[name]) == await on_plain(CASES[name], plain)
+        [status] = await client.list()
+        assert len(await histories(client, status.id)) > 1
+    assert ours.counts == plain.counts
+
+
+async def test_open_questions_and_unread_signals_are_carried(impatient):
+    async with impatient.serve({"g": reference.interrupt_once}) as client:
+        thread = await client.start("g", {"n": 1})
+        [question] = (await thread.wait()).interrupts
+        workflow = (await client._backend.temporal()).get_workflow_handle(thread.id)
+        for n in range(30):
+            await workflow.signal("answer", {"interrupt_id": f"wrong-{n}", "value": n})
+        assert [each["id"] for each in (await workflow.query("status"))["interrupts"]] == [question.id]
+        await workflow.signal("answer", {"interrupt_id": question.id, "value": "yes"})
+        await workflow.result()
+        assert (await thread.result())["log"] == ["bump", "approval: yes", "double"]
+        assert len(await recorded_answers(client)) == 31
+        assert len(await histories(client, thread.id)) > 2

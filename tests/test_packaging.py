@@ -1,0 +1,46 @@
+"""Installed outside the checkout, Perdure runs a user's graph."""
+
+import shutil
+import zipfile
+
+import pytest
+
+from tests.support.shell import ROOT
+
+USERS_TEST = """
+    import asyncio
+    from workflows import graph
+
+    def test_it(perdure_harness):
+        async def run():
+            async with perdure_harness.serve({"ticket": graph}) as client:
+                return await (await client.start("ticket", {"title": "x"})).wait()
+
+        assert asyncio.run(run()).state == "waiting"
+"""
+
+
+@pytest.fixture
+def uv():
+    return shutil.which("uv") or pytest.skip("uv is not on PATH")
+
+
+@pytest.mark.parametrize("source", ["wheel", "git"])
+def test_an_installed_perdure_runs_a_graph_and_offers_its_fixtures(shell, uv, tmp_path, source):
+    if source == "wheel":
+        shell.run(uv, "build", "--out-dir", tmp_path / "dist", ROOT)  # by way of the sdist
+        [package] = (tmp_path / "dist").glob("*.whl")
+        with zipfile.ZipFile(package) as wheel:
+            assert {name.split("/")[0].split("-")[0] for name in wheel.namelist()} == {"perdure"}
+    else:
+        package = f"git+file://{ROOT}" if (ROOT / ".git").exists() else pytest.skip("not a git checkout")
+    shell.run(uv, "venv", "venv")
+    shell.run(uv, "pip", "install", "--compile-bytecode", "--python", "venv", package, "pytest")
+
+    # The user's modules have the names of Perdure's top-level ones.
+    shutil.copy(ROOT / "examples" / "ticket.py", shell.folder / "workflows.py")
+    for name in ("client.py", "worker.py", "activities.py"):
+        shell.write(name, "raise RuntimeError('this is not Perdure')")
+    shell.run("venv/bin/perdure", "run", "workflows.py:graph", "--input", '{"title": "x"}', exits=3)
+    shell.write("test_mine.py", USERS_TEST)
+    assert "1 passed" in shell.run("venv/bin/pytest", "test_mine.py").stdout

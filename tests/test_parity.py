@@ -1,0 +1,94 @@
+"""Every graph gives plain LangGraph's result, types and questions."""
+
+import pytest
+from temporalio.worker import ActivityInboundInterceptor, Interceptor
+
+from perdure._errors import Unavailable
+from perdure.graphs.progress import Happened
+from perdure.storage.checkpoints import Checkpoints
+from tests.graphs import reference, traps
+from tests.support.parity import Finishes, build, on_perdure, on_plain
+
+CASES = reference.CASES | traps.CASES
+
+
+def test_the_reference_set_is_whole():
+    assert len(reference.CASES) == 41
+
+
+@pytest.mark.parametrize("name", CASES)
+async def test_a_graph_behaves_as_in_plain_langgraph(harness, name):
+    case, ours, plain, progress = CASES[name], Finishes(), Finishes(), []
+    async with harness._serve({name: build(case, ours)}, observe=progress.append) as client:
+        assert await on_perdure(client, name, case) == await on_plain(case, plain)
+    assert ours.counts == plain.counts
+    assert [each.detail for each in progress if each.what is Happened.CUSTOM] == case.get("custom", [])
+
+
+class Twice(Interceptor):
+    """Runs each activity again after it has succeeded, as Temporal does when the reply is lost."""
+
+    def __init__(self):
+        self.pairs = []
+
+    def intercept_activity(self, next):
+        pairs = self.pairs
+
+        class Inbound(ActivityInboundInterceptor):
+            async def execute_activity(self, input):
+                first = await self.next.execute_activity(input)
+                second = await self.next.execute_activity(input)
+                if hasattr(first, "kind"):
+                    pairs.append([(each.kind, each.next, sorted(each.awaiting)) for each in (first, second)])
+                return second
+
+        return Inbound(next)
+
+
+@pytest.mark.parametrize("name", CASES)
+async def test_an_activity_that_runs_again_gives_the_same_outcome_and_changes_nothing(perdure_harness, name):
+    case, ours, plain, twice = CASES[name], Finishes(), Finishes(), Twice()
+    async with perdure_harness._serve({name: build(case, ours)}, interceptors=[twice]) as client:
+        assert await on_perdure(client, name, case) == await on_plain(case, plain)
+    assert ours.counts == plain.counts
+    assert [first for first, _ in twice.pairs] == [second for _, second in twice.pairs]
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "subgraph_node",
+        "subgraph_with_memory_gets_new_input",
+        "subgraph_with_memory_that_asks",
+        "breakpoints_before_and_after",
+        "breakpoints_in_a_subgraph",
+        "three_questions_two_levels_down",
+        "tasks_that_ask",
+        "model_call_limit",
+        "remaining_steps_after_an_interrupt",
+        "other_channels",
+    ],
+)
+async def test_an_activity_that_dies_after_each_commit_in_turn_still_gets_there(
+    perdure_harness, monkeypatch, name
+):
+    commit = Checkpoints._commit_batch
+    seen = set()
+
+    async def die_after_anything_new(self, batch):
+        if getattr(self, "dead", False):
+            for _, done in batch:
+                done.set_exception(Unavailable("the worker is dead"))
+            return
+        await commit(self, batch)
+        sql = "SELECT (SELECT count(*) FROM checkpoints) AS made, (SELECT count(*) FROM writes) AS written"
+        progress = tuple(self._database.read_sync(lambda session: session.row(sql)).values())
+        self.dead = progress not in seen
+        seen.add(progress)
+
+    monkeypatch.setattr(Checkpoints, "_commit_batch", die_after_anything_new)
+    monkeypatch.setattr("perdure.workflows.calls._AFTER_A_LOSS.backoff_coefficient", 1)
+    monkeypatch.setattr("perdure.workflows.calls._AFTER_A_LOSS.maximum_attempts", 0)
+    async with perdure_harness.serve({name: CASES[name]["factory"]}) as client:
+        assert await on_perdure(client, name, CASES[name]) == await on_plain(CASES[name])
+    assert len(seen) > 2
