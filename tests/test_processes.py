@@ -32,7 +32,8 @@ GATED = """
 
     flat = line("first", "slow", "last")
     nested = StateGraph(State).add_node("inner", flat.compile()).add_edge(START, "inner")
-    remembering = StateGraph(State).add_node("inner", flat.compile(checkpointer=True)).add_edge(START, "inner")
+    remembering = StateGraph(State).add_node("inner", flat.compile(checkpointer=True))
+    remembering.add_edge(START, "inner")
 
     @entrypoint()
     def functional(input):

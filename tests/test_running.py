@@ -186,8 +186,8 @@ async def test_10000_tiny_steps_finish(perdure_harness):
 
 
 @pytest.mark.parametrize(
-    "odd", ["a\x00b", "\ud800", math.nan, "你好，世界", {"\x00\udfff": [math.inf]}], ids=ascii
-)  # noqa: RUF001
+    "odd", ["a\x00b", "\ud800", math.nan, "你好世界", {"\x00\udfff": [math.inf]}], ids=ascii
+)
 async def test_odd_values_are_kept_whole_everywhere(harness, odd):
     def echo(state, config, runtime):
         given = [state["value"], config["configurable"]["odd"], config["metadata"]["odd"], runtime.context]

@@ -232,7 +232,7 @@ def subgraph_with_memory_that_asks():
     return calling(remembering(("ask", lambda state: {"heard": [interrupt(len(state["heard"]))]})), 2)
 
 
-@case()
+@case(durability="async")  # plain LangGraph crashes on these under "sync"
 def subgraphs_without_checkpoints():
     inner = chain(Tally, square).compile(checkpointer=False)
     return chain(Tally, ("awaited", inner), ("called", lambda state: inner.invoke({"n": state["n"]})))

@@ -103,7 +103,7 @@ async def on_plain(case, finishes=None):
                 context=case.get("context"),
                 stream_mode=["updates", "values"],
                 output_keys=graph.output_channels,
-                durability="sync",
+                durability=case.get("durability", "sync"),
             ):
                 if mode == "values":
                     result = chunk

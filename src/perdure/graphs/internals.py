@@ -201,7 +201,7 @@ class _Nested(_Watched):
 class _NestedAsync(_Nested, AsyncPregelLoop):
     def after_tick(self) -> None:
         if not self.checkpointer:
-            self._put_checkpoint_fut = asyncio.get_running_loop().create_future()
+            self._put_checkpoint_fut = cast(Any, asyncio.get_running_loop().create_future())
             self._put_checkpoint_fut.set_result(None)
         super().after_tick()
 
