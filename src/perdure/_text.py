@@ -101,6 +101,10 @@ def parse_json(data: bytes | str, what: str) -> Any:
         return json.loads(text, object_pairs_hook=unique, parse_float=finite, parse_constant=finite)
     except json.JSONDecodeError as error:
         problem = f"{error.msg.removesuffix(' at')} at line {error.lineno}, column {error.colno}"
+        problem += (
+            f", before {brief(ahead, 20)}" if (ahead := text[error.pos : error.pos + 21].strip()) else ""
+        )
+        problem = problem if text.strip() else "it is empty"
     except ValueError as error:
         problem = brief(str(error))
     except RecursionError:

@@ -51,6 +51,7 @@ class Screen:
         self._out = Console(file=sys.stdout, soft_wrap=True)
         self._err = Console(file=sys.stderr, soft_wrap=True)
         self._running: dict[tuple[str, str], tuple[str, float]] = {}
+        self._last_asked: str | None = None
         self._spinner = Spinner("dots", style="cyan")
 
     @property
@@ -83,7 +84,8 @@ class Screen:
         elif status.reason and not status.interrupts:
             self._out.print(Text(printable(status.reason)))
         for interrupt in status.interrupts:
-            self.question(interrupt)
+            if interrupt.id != self._last_asked:
+                self.question(interrupt)
             self._hint("Answer with", f"perdure answer {thread} {interrupt.id} --value JSON")
         if status.state is State.PAUSED:
             self._hint("Go on with", f"perdure resume {thread}")
@@ -91,6 +93,7 @@ class Screen:
             self._hint("Continue from the checkpoint with", f"perdure retry {thread}")
 
     def question(self, interrupt: Interrupt) -> None:
+        self._last_asked = interrupt.id
         self._out.print(Text.assemble("\n", (interrupt.node, "bold"), " asks:"))
         self._value(interrupt.value)
         if interrupt.response_schema:
