@@ -1,31 +1,39 @@
 """`Client` and `Thread`: all that can be done to a thread. `python client.py` takes the client commands."""
 
-import asyncio
 import builtins
+import json
 import runpy
 import time
 import uuid
-from collections.abc import AsyncIterator, Mapping
+from collections.abc import Collection, Mapping
 from typing import Any, Self
 
 from perdure._backend import Backend
+from perdure._delivery import WORKER_SECONDS, Delivery, polling
 from perdure._errors import BadValue, PerdureError, Refused, ThreadFailed
 from perdure._executions import Executions
-from perdure._messages import ANSWER_SIGNAL, PAUSE_PREFIX, RESUME_SIGNAL, graph_queue
+from perdure._messages import (
+    ANSWER_SIGNAL,
+    APPROVAL_PREFIX,
+    BLOCK_PREFIX,
+    PAUSE_PREFIX,
+    RESUME_SIGNAL,
+    graph_queue,
+)
 from perdure._settings import load_settings
-from perdure._status import ENDED, State, Status
+from perdure._status import ENDED, AuditEntry, Effect, State, Status
 from perdure._temporal.connection import configured_target
 from perdure.storage import answers, catalogue, questions, threads
-from perdure.storage.answers import Answer, Ruling, Verdict
+from perdure.storage.answers import Answer
 from perdure.storage.database import Session
+from perdure.storage.reports import read_audit, read_effects
 from perdure.storage.requests import Request, checked_name
 from perdure.storage.statuses import read_status
 from perdure.storage.threads import Stage, ThreadRecord
 
 __all__ = ["Client", "Thread"]
 
-_WORKER_SECONDS = 3
-"""How long to wait for a check that only a worker, with the graph's code, can make."""
+_NONE: Any = object()
 
 
 class Client:
@@ -67,12 +75,13 @@ class Client:
         id: str | None = None,
         context: Any = None,
         config: Mapping[str, Any] | None = None,
+        by: str | None = None,
     ) -> "Thread":
-        """Start a thread, or attach to the one that the same request started.
+        """Start a thread, or attach to the one that the same request started. `by` is the requester.
 
         Raises `Refused` for an unknown graph, input that does not fit, or an id in use by another request.
         """
-        request = Request(uuid.uuid4().hex if id is None else id, graph, input, context, config)
+        request = Request(uuid.uuid4().hex if id is None else id, graph, input, context, config, by)
         queue, number = self._backend.settings.task_queue, threads.next_execution()
         await self._backend.temporal()
 
@@ -121,7 +130,7 @@ class Client:
             return
         if not await self._backend.is_served(graph_queue(queue, graph)):
             return
-        async for _ in _polling(_WORKER_SECONDS):
+        async for _ in polling(WORKER_SECONDS):
             now = await self._database.read(lambda session: threads.get(session, record.id))
             if now.stage is Stage.ADMITTED:
                 return
@@ -137,6 +146,7 @@ class Thread:
         self._client = _client
         self._database = _client._database
         self._executions = _client._executions
+        self._delivery = Delivery(_client._backend, _client._executions, _id)
         self.id = _id
 
     def __repr__(self) -> str:
@@ -150,7 +160,7 @@ class Thread:
     async def wait(self) -> Status:
         """Return once the thread is no longer running: it has ended, or has stopped for a person."""
         next_check, saw_it_run = time.monotonic() + 2, False
-        async for _ in _polling():
+        async for _ in polling():
             record = await self._record()
             if time.monotonic() > next_check:
                 record, next_check = await self._executions.verified(record), time.monotonic() + 2
@@ -181,32 +191,87 @@ class Thread:
                 f"The result cannot be read here: {error}. `status().result` has it as JSON."
             ) from None
 
-    async def answer(self, interrupt_id: str, value: Any, *, by: str | None = None) -> None:
+    async def answer(
+        self, interrupt_id: str, value: Any, *, by: str | None = None, roles: Collection[str] = ()
+    ) -> None:
         """Answer an open interrupt. Sending the winning answer again succeeds.
 
         Raises `Refused` if another answer won, the id is not open, or the value does not fit the schema.
         """
         if not isinstance(interrupt_id, str) or interrupt_id.startswith(PAUSE_PREFIX):
             raise Refused("Name the question by its id, which is `interrupt.id` in the thread's status.")
-        answer = Answer(uuid.uuid4().hex, interrupt_id, value, by)
-        verdict = await self._deliver(ANSWER_SIGNAL, answer)
-        if verdict.ruling is Ruling.ACCEPTED:
-            verdict = await self._await_validation(answer, verdict)
-        if verdict.ruling is Ruling.REFUSED:
-            raise Refused(verdict.reason or "Refused.")
+        await self._delivery.send(ANSWER_SIGNAL, interrupt_id, value, by, roles)
+
+    async def approve(
+        self,
+        interrupt_id: str,
+        *,
+        by: str,
+        roles: Collection[str] = (),
+        arguments: Mapping[str, Any] | None = None,
+    ) -> None:
+        """Approve a guarded effect, with `arguments` in place of those of the same name."""
+        value = {"decision": "edit", "arguments": dict(arguments)} if arguments else {"decision": "approve"}
+        await self.answer(_an_approval(interrupt_id), value, by=by, roles=roles)
+
+    async def reject(
+        self, interrupt_id: str, *, by: str, roles: Collection[str] = (), reason: str | None = None
+    ) -> None:
+        """Turn a guarded effect down. Its node gets `Rejected`, and a tool's model is told the reason."""
+        await self.answer(
+            _an_approval(interrupt_id), {"decision": "reject", "reason": reason}, by=by, roles=roles
+        )
 
     async def resume(self, *, by: str | None = None) -> None:
         """Go past the static breakpoint at which the thread is paused."""
         record = await self._record()
-        asked = await self._database.read(lambda session: questions.unanswered(session, self.id))
-        pauses = [question for question in asked if question.is_pause]
+        pauses = [question for question in await self._unanswered() if question.is_pause]
         if not pauses or record.state in ENDED:
             hint = " Answer its question instead." if record.state is State.WAITING else ""
             raise Refused(f"Thread {self.id!r} is {record.state}, not paused.{hint}")
         for pause in pauses:
-            verdict = await self._deliver(RESUME_SIGNAL, Answer(uuid.uuid4().hex, pause.id, None, by))
-            if verdict.ruling is Ruling.REFUSED:
-                raise Refused(verdict.reason or "Refused.")
+            await self._delivery.send(RESUME_SIGNAL, pause.id, None, by)
+
+    async def effects(self) -> list[Effect]:
+        """The ledger's entries for this thread, oldest first."""
+        return await self._database.read(lambda session: read_effects(session, threads.get(session, self.id)))
+
+    async def audit(self) -> list[AuditEntry]:
+        """Who decided what, and each refusal, oldest first."""
+        return await self._database.read(lambda session: read_audit(session, threads.get(session, self.id)))
+
+    async def resolve(self, effect: str, *, done: bool, receipt: Any = _NONE, by: str | None = None) -> None:
+        """Record what a person found out about an unknown or conflicting effect, named by its id or key.
+
+        If it is `done`, the effect returns `receipt`. If not, it is sent.
+        """
+        if not done and receipt is not _NONE:
+            raise Refused("An effect that was not done has no receipt.")
+        named = [each for each in await self.effects() if effect in (each.id, each.key)]
+        if len(named) != 1:
+            raise Refused(f"Name one effect of thread {self.id!r} by its id, which `perdure effects` shows.")
+        if named[0].state not in ("unknown", "conflict"):
+            raise Refused(
+                f"That effect is {named[0].state}. Only an unknown or conflicting one can be resolved."
+            )
+        ruling = {"done": done} if receipt is _NONE else {"done": done, "receipt": receipt}
+        ended = (await self._record()).state in ENDED
+        blocks = [
+            q
+            for q in await self._unanswered()
+            if q.is_block and json.loads(q.value_json)["effect"] == named[0].id
+        ]
+        if ended:
+            answer = Answer(uuid.uuid4().hex, BLOCK_PREFIX + named[0].id, ruling, by)
+            await self._database.write(
+                lambda session: answers.resolve_afterwards(session, self.id, named[0].id, answer)
+            )
+        elif not blocks:
+            raise Refused(
+                "Perdure is still finding out about that effect. If it cannot, the thread will block."
+            )
+        for block in () if ended else blocks:
+            await self._delivery.send(ANSWER_SIGNAL, block.id, ruling, by)
 
     async def retry(self) -> None:
         """Continue a failed or cancelled thread from its checkpoint. Finished tasks do not run again."""
@@ -230,52 +295,16 @@ class Thread:
             lambda session: read_status(session, threads.get(session, self.id), typed)
         )
 
-    async def _deliver(self, signal: str, answer: Answer) -> Verdict:
-        """Store, signal, then decide. In this order an accepted answer always wakes the workflow."""
-        verdict = await self._database.write(lambda session: answers.submit(session, self.id, answer))
-        if verdict:
-            return verdict
-        try:
-            if not await self._executions.signal(self.id, signal, {"answer_id": answer.id}):
-                await self._executions.verified(await self._record())
-                raise Refused(
-                    f"Thread {self.id!r} has no open workflow in Temporal. Check the TEMPORAL_* settings; "
-                    "if they are right, retry the thread and answer again."
-                )
-        except PerdureError as error:
-            reason = str(error)
-            verdict = await self._database.write(lambda s: answers.abandon(s, self.id, answer.id, reason))
-            if verdict.reason == reason:
-                raise
-            return verdict
-        return await self._database.write(lambda session: answers.decide(session, self.id, answer.id))
-
-    async def _await_validation(self, answer: Answer, verdict: Verdict) -> Verdict:
-        """A response_schema's own validators run in the node, which may still turn the answer down."""
-
-        def look(session: Session) -> tuple[bool, Verdict]:
-            question = questions.find(session, self.id, verdict.question_id)
-            pending = question and question.schema is not None and not question.closed
-            running = threads.get(session, self.id).state is State.RUNNING
-            return bool(pending and running), answers.verdict_on(session, self.id, answer.id)
-
-        pending, latest = await self._database.read(look)
-        if pending:
-            record = await self._record()
-            if await self._client._backend.is_served(graph_queue(record.task_queue, record.graph)):
-                async for _ in _polling(_WORKER_SECONDS):
-                    pending, latest = await self._database.read(look)
-                    if not pending or latest.ruling is Ruling.REFUSED:
-                        break
-        return latest
+    async def _unanswered(self) -> list[questions.Question]:
+        return await self._database.read(lambda session: questions.unanswered(session, self.id))
 
 
-async def _polling(seconds: float = float("inf")) -> AsyncIterator[None]:
-    """Ticks ever more slowly, so that the last pause adds about a twentieth to the wait."""
-    began = time.monotonic()
-    while (waited := time.monotonic() - began) < seconds:
-        yield
-        await asyncio.sleep(min(max(waited / 20, 0.01), 0.25))
+def _an_approval(interrupt_id: str) -> str:
+    if not str(interrupt_id).startswith(APPROVAL_PREFIX):
+        raise Refused(
+            f"An approval's id starts with {APPROVAL_PREFIX!r}. Use `answer` for a node's own question."
+        )
+    return interrupt_id
 
 
 if __name__ == "__main__":

@@ -5,6 +5,7 @@ import concurrent.futures
 import runpy
 import sys
 import threading
+from collections import deque
 from collections.abc import AsyncIterator, Collection, Sequence
 from contextlib import ExitStack, asynccontextmanager, suppress
 from datetime import timedelta
@@ -12,7 +13,7 @@ from typing import Any
 
 from temporalio.client import Client
 from temporalio.service import RPCError
-from temporalio.worker import UnsandboxedWorkflowRunner, Worker
+from temporalio.worker import PollerBehaviorSimpleMaximum, UnsandboxedWorkflowRunner, Worker
 
 from perdure._backend import Backend
 from perdure._errors import Unavailable
@@ -20,6 +21,8 @@ from perdure._messages import graph_queue
 from perdure._temporal.connection import Target, connect
 from perdure._text import brief
 from perdure.activities import Bookkeeping, GraphTasks
+from perdure.approvals.authority import Authority
+from perdure.effects.crashes import CrashHook, real_crash
 from perdure.graphs.progress import Observer
 from perdure.graphs.served import ServedGraph
 from perdure.graphs.stepping import Stepper
@@ -40,6 +43,7 @@ async def serve(
     *,
     observe: Observer = lambda progress: None,
     long_lived: bool = True,
+    crash: CrashHook | None = None,
     **options: Any,
 ) -> AsyncIterator["asyncio.Future[None]"]:
     """Work on `graphs` for the length of the block. The future ends only if the worker breaks.
@@ -53,12 +57,17 @@ async def serve(
     await backend.temporal()
     await database.write(lambda session: catalogue.publish(session, settings.task_queue, listings))
 
-    bookkeeping = Bookkeeping(database, settings)
-    activities = {settings.task_queue: bookkeeping.all()}
+    loop, latest = asyncio.get_running_loop(), deque[str](maxlen=16)
+    activities = {settings.task_queue: Bookkeeping(database, settings, Authority(None, loop), latest).all()}
     for graph in graphs:
-        stepper = Stepper(graph, database, store, settings.max_attempts, observe)
-        tasks = GraphTasks(stepper, asyncio.get_running_loop(), settings.lease_seconds)
-        activities[graph_queue(settings.task_queue, graph.name)] = [*bookkeeping.all(), tasks.advance]
+        authority = Authority(graph.protections.authorizer, loop)
+        stepper = Stepper(
+            graph, database, settings, authority, observe, crash or real_crash(settings.crash_at)
+        )
+        activities[graph_queue(settings.task_queue, graph.name)] = [
+            *Bookkeeping(database, settings, authority, latest).all(),
+            GraphTasks(stepper, loop, settings.lease_seconds).advance,
+        ]
 
     poller = _Poller(await backend.target(), activities, settings.lease_seconds, options)
     stopped = asyncio.wrap_future(poller.stopped)
@@ -75,7 +84,7 @@ async def serve(
             yield stopped
     finally:
         try:
-            await _let_settle(await backend.temporal(), set(bookkeeping.latest))
+            await _let_settle(await backend.temporal(), set(latest))
         finally:
             poller.stop()
             await asyncio.shield(stopped)
@@ -151,6 +160,10 @@ class _Poller(threading.Thread):
             # `sys.modules` under users' running nodes, and slow every start.
             "workflow_runner": UnsandboxedWorkflowRunner(),
             "workflow_task_executor": executor,
+            # A frozen worker's open polls each catch a task and sit on it until it times out, so keep
+            # them few. Most activities are handed over eagerly, without a poll.
+            "activity_task_poller_behavior": PollerBehaviorSimpleMaximum(1),
+            "workflow_task_poller_behavior": PollerBehaviorSimpleMaximum(2),
             "max_concurrent_activities": MAX_ACTIVITIES,
             "max_heartbeat_throttle_interval": timedelta(seconds=min(self._lease / 4, 1)),
             "sticky_queue_schedule_to_start_timeout": timedelta(seconds=2),

@@ -1,5 +1,6 @@
-"""The activities that keep the database in step with the workflow. None runs a user's code."""
+"""The activities that keep the database in step with the workflow. None runs a node."""
 
+import asyncio
 import json
 from collections import deque
 from collections.abc import Callable
@@ -14,8 +15,9 @@ from perdure._settings import Settings
 from perdure._status import ENDED, State
 from perdure._text import brief
 from perdure.activities.envelopes import read_signal, read_start
+from perdure.approvals.authority import Authority
 from perdure.storage import answers, questions, threads, untracked
-from perdure.storage.answers import Ruling
+from perdure.storage.answers import Verdict
 from perdure.storage.database import Database, Session
 from perdure.storage.threads import Stage
 
@@ -25,9 +27,11 @@ MAX_SHOWN_QUESTIONS = 100
 
 
 class Bookkeeping:
-    def __init__(self, database: Database, settings: Settings) -> None:
-        self._database, self._settings = database, settings
-        self.latest: deque[str] = deque(maxlen=16)
+    def __init__(
+        self, database: Database, settings: Settings, authority: Authority, latest: deque[str]
+    ) -> None:
+        self._database, self._settings, self._authority = database, settings, authority
+        self.latest = latest
         """The threads that this worker last kept books for."""
 
     def all(self) -> list[Callable[..., Any]]:
@@ -36,7 +40,7 @@ class Bookkeeping:
     @activity.defn(name=m.REGISTER)
     async def register(self, request: m.Register) -> m.Registered:
         def change(session: Session) -> m.Registered:
-            wanted = read_start(request.execution.thread, request.body)
+            wanted = read_start(request.execution.thread, request.body, self._settings.signing_key)
             thread = threads.register(
                 session, wanted, request.task_queue, request.execution.number, Stage.LAUNCHED
             )
@@ -58,22 +62,32 @@ class Bookkeeping:
 
     @activity.defn(name=m.DECIDE)
     async def decide(self, request: m.Decide) -> m.Decided:
-        thread_id = request.execution.thread
+        thread_id, key = request.execution.thread, self._settings.signing_key
         self.latest.append(thread_id)
-
-        def change(session: Session) -> m.Decided:
-            verdicts = [
-                answers.decide(session, thread_id, id)
-                for id in read_signal(session, thread_id, request.signal)
-            ]
-            refusals = [verdict.reason for verdict in verdicts if verdict.reason]
-            answered = tuple(verdict.question_id for verdict in verdicts if verdict.ruling is Ruling.ACCEPTED)
-            return m.Decided(answered=answered, refused=refusals[0] if refusals else None)
-
         try:
-            return await self._database.write(change)
+            sent = await self._database.write(
+                lambda session: read_signal(session, thread_id, request.signal, key)
+            )
+            verdicts = [await self._judge(thread_id, answer_id) for answer_id in sent]
         except Refused as refusal:
             return m.Decided(refused=brief(refusal.reason, 1000))
+        return m.Decided(
+            answered=tuple(verdict.question_id for verdict in verdicts if verdict.settles),
+            refused=next((verdict.reason for verdict in verdicts if verdict.reason), None),
+        )
+
+    async def _judge(self, thread_id: str, answer_id: str) -> Verdict:
+        if verdict := await self._database.write(
+            lambda session: answers.decide(session, thread_id, answer_id)
+        ):
+            return verdict
+        asked = await self._database.read(
+            lambda session: answers.for_authorizer(session, thread_id, answer_id)
+        )
+        objection = await asyncio.to_thread(self._authority.objection, asked)
+        return await self._database.write(
+            lambda session: answers.conclude(session, thread_id, answer_id, objection)
+        )
 
     @activity.defn(name=m.PARK)
     async def park(self, request: m.Park) -> m.Parked:
@@ -106,7 +120,9 @@ def _park(session: Session, request: m.Park) -> m.Parked:
     )
     if answered := awaited.difference(question.id for question in open_now):
         return m.Parked(state=State.RUNNING, questions=shown, answered=tuple(sorted(answered)))
-    if asking := [question for question in open_now if not question.is_pause]:
+    if blocks := [question for question in open_now if question.is_block]:
+        state, reason = State.BLOCKED, json.loads(blocks[0].value_json)["why"]
+    elif asking := [question for question in open_now if not question.is_pause]:
         count = "an answer" if len(asking) == 1 else f"{len(asking)} answers"
         state, reason = (
             State.WAITING,

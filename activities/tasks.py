@@ -1,8 +1,10 @@
 """The activity that runs a graph's tasks."""
 
 import asyncio
-from collections.abc import Sequence
+import time
+from collections.abc import Callable, Coroutine, Sequence
 from contextlib import suppress
+from typing import Any
 
 from temporalio import activity
 from temporalio.common import RawValue
@@ -10,6 +12,8 @@ from temporalio.exceptions import ApplicationError
 
 from perdure._messages import Advance, Outcome
 from perdure.graphs.stepping import Stepper, Superseded
+
+_Advancing = Callable[[], Coroutine[Any, Any, Outcome]]
 
 
 class GraphTasks:
@@ -22,14 +26,16 @@ class GraphTasks:
     async def advance(self, arguments: Sequence[RawValue]) -> Outcome:
         """Dynamic, because the activity's type is the node's name."""
         request = activity.payload_converter().from_payload(arguments[0].payload, Advance)
-        visit = _Visit(self._stepper, request, self._graph_loop)
-        lease = activity.info().heartbeat_timeout
+        info = activity.info()
+        clock_lead = max(0.0, info.started_time.timestamp() - time.time())
+        visit = _Visit(lambda: self._stepper.advance(request, info.attempt, clock_lead), self._graph_loop)
+        lease = info.heartbeat_timeout
         beat = min(lease.total_seconds() / 4, 0.5) if lease else 0.5
         try:
             while not (await asyncio.wait([visit.outcome], timeout=beat))[0]:
                 activity.heartbeat()
         except asyncio.CancelledError:
-            await visit.cancel(patience=self._lease)
+            await visit.cancel(patience=self._lease + 1)
             raise
         try:
             return visit.outcome.result().model_copy(update={"lease_seconds": self._lease})
@@ -40,10 +46,10 @@ class GraphTasks:
 class _Visit:
     """`Stepper.advance`, running on the other loop."""
 
-    def __init__(self, stepper: Stepper, request: Advance, loop: asyncio.AbstractEventLoop) -> None:
+    def __init__(self, visit: _Advancing, loop: asyncio.AbstractEventLoop) -> None:
         self._here, self._there = asyncio.get_running_loop(), loop
         self.outcome: asyncio.Future[Outcome] = self._here.create_future()
-        loop.call_soon_threadsafe(self._start, stepper, request)
+        loop.call_soon_threadsafe(self._start, visit)
 
     async def cancel(self, patience: float) -> None:
         """Waits, so that what had finished is saved before another attempt can begin."""
@@ -52,8 +58,8 @@ class _Visit:
         if not self.outcome.cancel() and not self.outcome.cancelled():
             self.outcome.exception()
 
-    def _start(self, stepper: Stepper, request: Advance) -> None:
-        self._task = self._there.create_task(stepper.advance(request))
+    def _start(self, visit: _Advancing) -> None:
+        self._task = self._there.create_task(visit())
         self._task.add_done_callback(self._report)
 
     def _report(self, task: "asyncio.Task[Outcome]") -> None:

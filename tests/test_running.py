@@ -20,7 +20,7 @@ from temporalio.worker.workflow_sandbox import SandboxedWorkflowRunner, SandboxR
 
 import perdure
 from perdure._temporal.converter import CONVERTER
-from perdure.graphs.stepping import MAX_WIDTH
+from perdure.graphs.planning import MAX_WIDTH
 from perdure.workflows import PerdureThread
 from tests.graphs import reference, traps
 from tests.support.graphs import Bag, activity_names, at_once, histories, in_turn

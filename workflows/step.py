@@ -7,16 +7,17 @@ from contextlib import suppress
 from temporalio import workflow
 from temporalio.exceptions import ActivityError, ApplicationError
 
-from perdure._messages import Advance, Execution, Kind, Outcome, Work
+from perdure._messages import Kind, Outcome, Work
 from perdure.workflows.calls import MAX_LOST_ATTEMPTS, advance
 from perdure.workflows.inbox import Inbox
+from perdure.workflows.leases import Leases
 
 _Part = Work | None
 
 
 class Step:
-    def __init__(self, execution: Execution, plan: Outcome, inbox: Inbox, lease: float) -> None:
-        self._execution, self._inbox, self._lease = execution, inbox, lease
+    def __init__(self, leases: Leases, plan: Outcome, inbox: Inbox) -> None:
+        self._leases, self._inbox = leases, inbox
         self._running: list[asyncio.Task[tuple[_Part, Outcome]]] = []
         self._stopped: list[tuple[_Part, tuple[str, ...]]] = []
         self._halting = False
@@ -74,10 +75,10 @@ class Step:
                 part, faults = None, 0
             if outcome.kind is not Kind.AGAIN:
                 return part, outcome
-            faults += 1
+            faults += outcome.is_fault
             with suppress(TimeoutError):
                 await workflow.wait_condition(
-                    lambda: self._halting, timeout=outcome.delay, timeout_summary="backoff"
+                    lambda: self._halting, timeout=max(outcome.delay, 0.001), timeout_summary="backoff"
                 )
 
     async def _attempt(self, part: _Part, faults: int) -> Outcome:
@@ -85,9 +86,7 @@ class Step:
             if self._halting:
                 return Outcome(kind=Kind.FAILED)
             try:
-                return await advance(
-                    Advance(execution=self._execution, work=part, faults=faults), self._lease
-                )
+                return await advance(self._leases.grant(part, faults), self._leases.seconds)
             except ActivityError as error:
                 return Outcome(kind=Kind.FAILED, reason=_why_lost(part, error))
 

@@ -14,6 +14,7 @@ from perdure._messages import Ended, Kind, Outcome, Parked, Start
 from perdure._status import State
 from perdure.workflows.calls import bookkeeping, start_bookkeeping
 from perdure.workflows.inbox import Inbox, as_text
+from perdure.workflows.leases import Leases
 from perdure.workflows.step import Step
 
 _RUNNING = Parked(state=State.RUNNING)
@@ -64,35 +65,35 @@ class PerdureThread:
             self._inbox.open(start.execution, start.lease_seconds, ())
             await self._finish(start, State.CANCELLED, "Cancelled through Temporal.")
             raise asyncio.CancelledError
-        self._continue_as_new(start, m.graph_queue(info.task_queue, start.graph))
+        self._continue_as_new(start, Leases(start), m.graph_queue(info.task_queue, start.graph))
 
     async def _work(self, start: Start) -> Outcome:
         """Step by step to the end. A step with no work is one that plans from the checkpoint."""
-        outcome, lease = Outcome(kind=Kind.NEXT), start.lease_seconds
+        outcome, leases = Outcome(kind=Kind.NEXT), Leases(start)
         while outcome.kind not in (Kind.COMPLETED, Kind.FAILED):
             if workflow.info().is_continue_as_new_suggested():
-                self._continue_as_new(start)
-            lease = outcome.lease_seconds or lease
-            step = Step(start.execution, outcome, self._inbox, lease)
+                self._continue_as_new(start, leases)
+            leases.seconds = outcome.lease_seconds or leases.seconds
+            step = Step(leases, outcome, self._inbox)
             try:
                 while (outcome := await step.run()).kind is Kind.STOPPED:
-                    await self._wait_for_answer(start, step, lease)
+                    await self._wait_for_answer(start, step, leases)
                 # A sibling of a failed task may be half-way through a payment, so let it finish if it can.
-                await step.halt(grace=lease)
+                await step.halt(grace=leases.seconds)
             except asyncio.CancelledError:
                 await step.halt()
                 raise
         return outcome
 
-    async def _wait_for_answer(self, start: Start, step: Step, lease: float) -> None:
+    async def _wait_for_answer(self, start: Start, step: Step, leases: Leases) -> None:
         request = m.Park(execution=start.execution, awaiting=step.awaiting)
-        self._parked = await bookkeeping(m.PARK, request, Parked, lease)
+        self._parked = await bookkeeping(m.PARK, request, Parked, leases.seconds)
         self._inbox.note_answered(self._parked.answered)
         await workflow.wait_condition(
             lambda: step.can_go_on() or workflow.info().is_continue_as_new_suggested()
         )
         if not step.can_go_on():
-            self._continue_as_new(start)
+            self._continue_as_new(start, leases)
         self._parked = Parked(state=State.RUNNING, questions=self._open_questions())
 
     async def _finish(self, start: Start, state: State, reason: str | None) -> None:
@@ -111,9 +112,10 @@ class PerdureThread:
             raise ApplicationError(self._ended.reason or "Failed.", type="ThreadFailed", non_retryable=True)
         return self.status()
 
-    def _continue_as_new(self, start: Start, task_queue: str | None = None) -> NoReturn:
+    def _continue_as_new(self, start: Start, leases: Leases, task_queue: str | None = None) -> NoReturn:
         """Only between activities. The next run finds its place, and any answers, in the database."""
-        carried = start.model_copy(update={"inbox": self._inbox.hand_over(), "parked": self._parked})
+        kept = {"sequence": leases.sequence, "lease_seconds": leases.seconds, "parked": self._parked}
+        carried = start.model_copy(update={**kept, "inbox": self._inbox.hand_over()})
         workflow.continue_as_new(carried, task_queue=task_queue, task_timeout=start.task_timeout)
 
     def _open_questions(self) -> tuple[m.OpenQuestion, ...]:
@@ -143,13 +145,16 @@ class PerdureThread:
             "state": now.state.value,
             "reason": now.reason,
             "interrupts": [
-                {"id": each.id, "node": each.node, "value": json.loads(each.value or m.TOO_LARGE)}
-                for each in questions
-                if not each.id.startswith(m.PAUSE_PREFIX)
+                _shown(q) for q in questions if not q.id.startswith((m.PAUSE_PREFIX, m.BLOCK_PREFIX))
             ],
+            "blocked": [_shown(q) for q in questions if q.id.startswith(m.BLOCK_PREFIX)],
             "last_signal_refused": self._inbox.last_refusal,
             "result": json.loads(self._ended.result) if self._ended and self._ended.result else None,
         }
+
+
+def _shown(question: m.OpenQuestion) -> dict[str, Any]:
+    return {"id": question.id, "node": question.node, "value": json.loads(question.value or m.TOO_LARGE)}
 
 
 def _as_start(arguments: tuple[Any, ...]) -> Start | None:

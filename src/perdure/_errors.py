@@ -23,3 +23,15 @@ class ThreadFailed(PerdureError):
 
 class BadValue(PerdureError):
     """A value cannot be stored, or read back, with its type intact."""
+
+
+class NotDone(PerdureError):
+    """Raise this from an effect that certainly did nothing. It is then safe to call again."""
+
+
+class Rejected(PerdureError):
+    """An approver turned a guarded effect down, so it did not run."""
+
+    def __init__(self, action: str, by: str, reason: str | None) -> None:
+        super().__init__(f"{by} rejected {action}" + (f": {reason}" if reason else "."))
+        self.action, self.by, self.reason = action, by, reason

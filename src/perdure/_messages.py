@@ -23,7 +23,17 @@ FINISH = "perdure.finish"
 PAUSE_PREFIX = "pause:"
 """A static breakpoint is a question that takes no value. Its id is this, then its checkpoint's id."""
 
+APPROVAL_PREFIX = "approval:"
+"""A guarded effect's request for a grant."""
+BLOCK_PREFIX = "effect:"
+"""An effect whose outcome a person must settle."""
+
 TOO_LARGE = '"(too large to show here: see `perdure status`)"'
+
+
+def is_perdures_own(question_id: str) -> bool:
+    """Whether Perdure asked this question, and not a node's `interrupt()`."""
+    return question_id.startswith((PAUSE_PREFIX, APPROVAL_PREFIX, BLOCK_PREFIX))
 
 
 def graph_queue(task_queue: str, graph: str) -> str:
@@ -69,6 +79,8 @@ class Start(Message):
     lease_seconds: float
     show_result: bool = False
     """Put a small result in the workflow's own, for a caller who may have only Temporal's CLI."""
+    sequence: int = 0
+    """The latest `Advance.sequence`, carried across continue-as-new."""
     inbox: tuple[Signal, ...] = ()
     parked: "Parked | None" = None
 
@@ -106,6 +118,8 @@ class Work(Message):
 
 class Advance(Message):
     execution: Execution
+    sequence: int
+    """Grows with each activity of the execution. It is the middle part of the lease's token."""
     work: Work | None = None
     """None: close the step if all its tasks have finished, and plan the next."""
     faults: int = 0
@@ -130,6 +144,8 @@ class Outcome(Message):
     """STOPPED: an answer to any of these lets the work go on."""
     delay: float = 0
     """AGAIN: the seconds to wait first."""
+    is_fault: bool = True
+    """AGAIN: False for an effect's wait, which has bounds of its own."""
     lease_seconds: float | None = None
     """The worker's own setting, which holds from here on."""
     moved: bool = False

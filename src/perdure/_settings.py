@@ -18,6 +18,9 @@ class Settings(BaseSettings):
     task_queue: str = Field(default="perdure", max_length=100)
     lease_seconds: float = Field(default=10, ge=1, le=3600)
     max_attempts: int = Field(default=6, ge=1, le=1000)
+    config: Path | None = None
+    signing_key: str | None = Field(default=None, min_length=32, repr=False)
+    crash_at: str | None = None
     temporal_cli: Path | None = None
 
     @field_validator("home")

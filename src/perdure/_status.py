@@ -23,12 +23,13 @@ ENDED = frozenset({State.COMPLETED, State.FAILED, State.CANCELLED})
 
 @dataclass(frozen=True, kw_only=True)
 class Interrupt:
-    """An open question, asked by a node through LangGraph's `interrupt()`."""
+    """An open question, asked by a node through LangGraph's `interrupt()`, or by a guarded effect."""
 
     id: str
     value: Any
     node: str
     response_schema: dict[str, Any] | None = None
+    is_approval: bool = False
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -47,3 +48,35 @@ class Status:
     """The failing node and its traceback."""
     created_at: datetime
     updated_at: datetime
+
+
+@dataclass(frozen=True, kw_only=True)
+class Effect:
+    """An entry of the effect ledger. Arguments and receipts are JSON data."""
+
+    id: str
+    key: str
+    name: str
+    node: str
+    state: str
+    """proposed, sending, unknown, conflict, done or not_done."""
+    arguments: Any
+    fingerprint: str
+    attempts: int
+    receipt: Any
+    grant: str | None
+    """The id of the approval that the latest send relied on."""
+    note: str | None
+    duplicates: list[Any]
+    """Receipts that arrived after the effect had been sent again. Each is something done twice."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class AuditEntry:
+    at: datetime
+    event: str
+    """started, accepted, repeated, refused, granted, rejected, voided or sent."""
+    by: str | None
+    subject: str
+    """The id of the question or approval."""
+    detail: str

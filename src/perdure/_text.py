@@ -68,6 +68,11 @@ def to_json(value: Any) -> str:
     return json.dumps(jsonable(value))
 
 
+def readable(value: Any, indent: int | None = None) -> str:
+    """`value` as JSON for a person or a model to read. It may need `printable`."""
+    return json.dumps(jsonable(value), ensure_ascii=False, indent=indent)
+
+
 def _key(key: Any) -> str:
     plain = jsonable(key)
     return plain if isinstance(plain, str) else json.dumps(plain)

@@ -12,19 +12,24 @@ They ignore TEMPORAL_* and PERDURE_DATABASE_URL, so that a test never reaches a 
 # Pytest loads this module in every project that has Perdure installed, so slow imports wait.
 
 import asyncio
+import copy
 import shutil
 import sysconfig
 import uuid
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractAsyncContextManager, suppress
+from dataclasses import dataclass
 from datetime import timedelta
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import pytest
 
+from perdure._approval import Authorizer
 from perdure._errors import PerdureError, Refused
+from perdure._status import Interrupt, State
+from perdure._text import brief
 
 if TYPE_CHECKING:
     from temporalio.testing import WorkflowEnvironment
@@ -32,7 +37,52 @@ if TYPE_CHECKING:
     from perdure._settings import Settings
     from perdure.client import Client
 
-__all__ = ["Harness", "perdure_harness", "perdure_temporal", "perdure_time_skipping"]
+__all__ = [
+    "CrashReport",
+    "CrashRun",
+    "Harness",
+    "perdure_harness",
+    "perdure_temporal",
+    "perdure_time_skipping",
+]
+
+
+@dataclass(frozen=True, kw_only=True)
+class CrashRun:
+    """One run, which crashed once, compared with a run that did not."""
+
+    point: str
+    name: str
+    """The effect or node at that point."""
+    twice: list[Any]
+    lost: list[Any]
+    state: State
+    reason: str | None
+
+    @property
+    def ok(self) -> bool:
+        return self.state is State.COMPLETED and not self.twice and not self.lost
+
+
+@dataclass(frozen=True)
+class CrashReport:
+    runs: list[CrashRun]
+
+    @property
+    def ok(self) -> bool:
+        return all(run.ok for run in self.runs)
+
+    def __str__(self) -> str:
+        lines = []
+        for run in self.runs:
+            found = [
+                f"{what}: {brief(repr(items))}"
+                for what, items in (("twice", run.twice), ("lost", run.lost))
+                if items
+            ]
+            found += [] if run.state is State.COMPLETED else [f"{run.state}: {run.reason}"]
+            lines.append(f"{run.point} of {run.name}: {'; '.join(found) or 'ok'}")
+        return "\n".join(lines)
 
 
 class Harness:
@@ -45,6 +95,9 @@ class Harness:
         self.database_url: str | None = None
         self.lease_seconds: float = 10
         self.max_attempts = 6
+        self.config: Path | None = None
+        self.authorizer: Authorizer | None = None
+        self.signing_key: str | None = None
         self._clock = _clock
 
     def serve(self, graphs: Mapping[str, Any]) -> AbstractAsyncContextManager["Client"]:
@@ -61,6 +114,8 @@ class Harness:
             "PERDURE_TASK_QUEUE": self.task_queue,
             "PERDURE_LEASE_SECONDS": str(self.lease_seconds),
             "PERDURE_MAX_ATTEMPTS": str(self.max_attempts),
+            "PERDURE_CONFIG": str(self.config or ""),
+            "PERDURE_SIGNING_KEY": self.signing_key or "",
         }
 
     async def skip(self, time: timedelta | float) -> None:
@@ -68,6 +123,64 @@ class Harness:
         if self._clock is None:
             raise Refused("Only the perdure_time_skipping fixture can skip time.")
         await self._clock.sleep(time)
+
+    async def crash_everywhere(
+        self,
+        graph: Any,
+        input: Any,
+        *,
+        observe: Callable[[], Iterable[Any]] | None = None,
+        answer: Callable[[Interrupt], Any] | None = None,
+        name: str = "graph",
+        context: Any = None,
+        config: Mapping[str, Any] | None = None,
+    ) -> CrashReport:
+        """Run `graph` once cleanly, then once more for each crash point that it passed, crashing there.
+
+        A crash ends the attempt, and nothing more that it does is saved. Each run has a new SQLite database.
+        Approvals are granted, and breakpoints resumed.
+
+        Args:
+            observe: Lists all that your service has done so far, as hashable items that are the same in
+                every run. Without it, only calls of declared effects are counted.
+            answer: Gives the answer to a node's `interrupt()`.
+            name: The graph's name in perdure.toml.
+        """
+        from perdure._crash_test import CrashTest, Saboteur
+
+        start = {"graph": name, "input": input, "context": context, "config": config}
+        test = CrashTest(start, answer, observe, self.skip if self._clock else None)
+
+        async def run(saboteur: Saboteur) -> Any:
+            fresh = copy.copy(self)
+            fresh.home, fresh.database_url = self.home / uuid.uuid4().hex, None
+            fresh.task_queue = f"{self.task_queue}-{fresh.home.name[:8]}"
+            try:
+                async with fresh._serve({name: graph}, crash=saboteur) as client:
+                    return await test.run(client, saboteur)
+            finally:
+                await _terminate_leftovers(fresh)
+
+        status, expected = await run(clean := Saboteur())
+        if status.state is not State.COMPLETED:
+            raise Refused(
+                f"The graph does not complete even without a crash. {status.error or status.reason}"
+            )
+        runs = []
+        for stop in clean.passed:
+            status, done = await run(Saboteur(stop))
+            twice, lost = list((done - expected).elements()), list((expected - done).elements())
+            runs.append(
+                CrashRun(
+                    point=stop[0].value,
+                    name=stop[1],
+                    twice=twice,
+                    lost=lost,
+                    state=status.state,
+                    reason=status.reason,
+                )
+            )
+        return CrashReport(runs)
 
     def _settings(self) -> "Settings":
         from perdure._settings import Settings
@@ -78,6 +191,9 @@ class Harness:
             task_queue=self.task_queue,
             lease_seconds=self.lease_seconds,
             max_attempts=self.max_attempts,
+            config=self.config,
+            signing_key=self.signing_key,
+            crash_at=None,
         )
 
     def _serve(self, graphs: Mapping[str, Any], **options: Any) -> AbstractAsyncContextManager["Client"]:
@@ -85,7 +201,7 @@ class Harness:
 
         if self._clock is not None:
             options["max_cached_workflows"] = 0  # that server stalls on the cache of a worker that has left
-        return serving(graphs, self._settings(), {"target_host": self.address}, **options)
+        return serving(graphs, self._settings(), {"target_host": self.address}, self.authorizer, **options)
 
 
 @pytest.fixture(scope="session")

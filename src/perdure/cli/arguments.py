@@ -31,8 +31,10 @@ Value = Annotated[
     str, typer.Option("--value", metavar="JSON", help=f"The answer: {_SOURCES}", show_default=False)
 ]
 By = Annotated[
-    str | None, typer.Option("--by", metavar="NAME", help="Who decides. Default: your login name.")
+    str | None, typer.Option("--by", metavar="NAME", help="Who you are. Default: your login name.")
 ]
+Roles = Annotated[list[str] | None, typer.Option("--role", metavar="ROLE", help="A role that you decide in.")]
+InterruptId = Annotated[str, typer.Argument(help="From `perdure status ID`.", show_default=False)]
 Wait = Annotated[bool, typer.Option("--wait", help="Stay until the thread ends or stops for a person.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON, and nothing else on standard output.")]
 Targets = Annotated[

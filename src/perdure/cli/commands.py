@@ -6,6 +6,7 @@ from typing import Annotated, Any
 
 import typer
 
+from perdure._errors import Refused
 from perdure.cli import flows
 from perdure.cli.arguments import (
     AsJson,
@@ -14,7 +15,9 @@ from perdure.cli.arguments import (
     Context,
     Ignore,
     Input,
+    InterruptId,
     NewId,
+    Roles,
     Targets,
     ThreadId,
     Value,
@@ -24,6 +27,7 @@ from perdure.cli.arguments import (
 from perdure.cli.following import login_name
 from perdure.cli.process import execute
 from perdure.cli.screen import Screen
+from perdure.cli.tour import tour
 
 app = typer.Typer(
     no_args_is_help=True,
@@ -64,6 +68,7 @@ def run(
     input: Input = None,
     context: Context = None,
     config: Config = None,
+    by: By = None,
     ignore: Ignore = None,
     as_json: AsJson = False,
 ) -> None:
@@ -73,7 +78,7 @@ def run(
     """
     _go(
         as_json,
-        lambda screen: flows.run(screen, target, _new_thread(id, input, context, config), ignore or ()),
+        lambda screen: flows.run(screen, target, _new_thread(id, input, context, config, by), ignore or ()),
     )
 
 
@@ -102,11 +107,12 @@ def start(
     input: Input = None,
     context: Context = None,
     config: Config = None,
+    by: By = None,
     wait: Wait = False,
     as_json: AsJson = False,
 ) -> None:
     """Start a thread for the workers."""
-    _go(as_json, lambda screen: flows.start(screen, graph, _new_thread(id, input, context, config), wait))
+    _go(as_json, lambda screen: flows.start(screen, graph, _new_thread(id, input, context, config, by), wait))
 
 
 @app.command()
@@ -131,21 +137,26 @@ def list_threads(
 @app.command()
 def answer(
     id: ThreadId,
-    interrupt_id: Annotated[str, typer.Argument(help="From `perdure status ID`.", show_default=False)],
+    interrupt_id: InterruptId,
     value: Value,
     by: By = None,
+    roles: Roles = None,
     wait: Wait = False,
     as_json: AsJson = False,
 ) -> None:
     """Answer a thread's question.
 
-    On the embedded server with no worker up, this also carries the thread on. So do resume and retry.
+    On the embedded server with no worker up, this also carries the thread on. So do approve,
+    reject, resume, retry and resolve.
     """
 
     async def command(screen: Screen) -> int:
         given = read_json("--value", value)
         return await flows.act(
-            screen, id, lambda thread: thread.answer(interrupt_id, given, by=by or login_name()), wait
+            screen,
+            id,
+            lambda thread: thread.answer(interrupt_id, given, by=by or login_name(), roles=roles or ()),
+            wait,
         )
 
     _go(as_json, command)
@@ -166,6 +177,116 @@ def retry(id: ThreadId, wait: Wait = False, as_json: AsJson = False) -> None:
     _go(as_json, lambda screen: flows.act(screen, id, lambda thread: thread.retry(), wait))
 
 
+@app.command()
+def approve(
+    id: ThreadId,
+    interrupt_id: InterruptId,
+    edit: Annotated[
+        str | None, typer.Option(metavar="JSON", help="An object of the arguments to change.")
+    ] = None,
+    by: By = None,
+    roles: Roles = None,
+    wait: Wait = False,
+    as_json: AsJson = False,
+) -> None:
+    """Approve a guarded effect."""
+
+    def command(screen: Screen) -> Coroutine[Any, Any, int]:
+        if not isinstance(edits := read_json("--edit", edit, {}), dict):
+            raise Refused('--edit takes an object, such as {"cents": 500}.')
+        who = by or login_name() or ""
+        return flows.act(
+            screen,
+            id,
+            lambda thread: thread.approve(interrupt_id, by=who, roles=roles or (), arguments=edits),
+            wait,
+        )
+
+    _go(as_json, command)
+
+
+@app.command()
+def reject(
+    id: ThreadId,
+    interrupt_id: InterruptId,
+    reason: Annotated[
+        str | None, typer.Option(metavar="TEXT", help="For the audit, and for the graph.")
+    ] = None,
+    by: By = None,
+    roles: Roles = None,
+    wait: Wait = False,
+    as_json: AsJson = False,
+) -> None:
+    """Turn a guarded effect down."""
+    who = by or login_name() or ""
+    _go(
+        as_json,
+        lambda screen: flows.act(
+            screen,
+            id,
+            lambda thread: thread.reject(interrupt_id, by=who, roles=roles or (), reason=reason),
+            wait,
+        ),
+    )
+
+
+@app.command()
+def effects(id: ThreadId, as_json: AsJson = False) -> None:
+    """Show what a thread has done to the outside world."""
+    _go(as_json, lambda screen: flows.effects(screen, id))
+
+
+@app.command()
+def resolve(
+    id: ThreadId,
+    effect: Annotated[
+        str, typer.Argument(help="Its id or key, from `perdure effects ID`.", show_default=False)
+    ],
+    done: Annotated[
+        bool, typer.Option("--done/--not-done", help="What you found at the service.", show_default=False)
+    ],
+    receipt: Annotated[
+        str | None, typer.Option(metavar="JSON", help="With --done: what the effect returns.")
+    ] = None,
+    by: By = None,
+    wait: Wait = False,
+    as_json: AsJson = False,
+) -> None:
+    """Record whether an unknown effect happened.
+
+    With --not-done it is sent again, so look at the service first.
+    """
+
+    def command(screen: Screen) -> Coroutine[Any, Any, int]:
+        given = {} if receipt is None else {"receipt": read_json("--receipt", receipt)}
+        return flows.act(
+            screen, id, lambda thread: thread.resolve(effect, done=done, by=by or login_name(), **given), wait
+        )
+
+    _go(as_json, command)
+
+
+@app.command()
+def audit(id: ThreadId, as_json: AsJson = False) -> None:
+    """List who decided what, and each refusal."""
+    _go(as_json, lambda screen: flows.audit(screen, id))
+
+
+@app.command()
+def sign(id: ThreadId, interrupt_id: InterruptId, value: Value, by: By = None, roles: Roles = None) -> None:
+    """Print a signed answer, for `temporal workflow signal`."""
+    signal = {"interrupt_id": interrupt_id, "by": by or login_name(), "roles": roles or []}
+    _go(True, lambda screen: flows.sign(screen, id, {**signal, "value": read_json("--value", value)}))
+
+
+@app.command()
+def demo(
+    yes: Annotated[bool, typer.Option("--yes", "-y", help="Approve without being asked.")] = False,
+) -> None:
+    """Kill a worker just after it files a ticket, and see one ticket."""
+    _go(False, lambda screen: tour(screen, ask=screen.is_interactive and not yes))
+
+
 def _go(
     as_json: bool, command: Callable[[Screen], Coroutine[Any, Any, int]], *, is_worker: bool = False
 ) -> None:
@@ -178,12 +299,13 @@ def _go(
 
 
 def _new_thread(
-    id: str | None, input: str | None, context: str | None, config: str | None
+    id: str | None, input: str | None, context: str | None, config: str | None, by: str | None
 ) -> flows.NewThread:
     return flows.NewThread(
         id,
         read_json("--input", input, {}),
         read_json("--context", context),
         read_json("--config", config),
+        by or login_name(),
         is_bare=input is None and context is None and config is None,
     )

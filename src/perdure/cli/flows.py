@@ -13,12 +13,13 @@ from perdure._messages import graph_queue
 from perdure._settings import load_settings
 from perdure._status import State
 from perdure._temporal.connection import configured_target
-from perdure.cli.following import follow, own_worker
+from perdure.approvals import signing
+from perdure.cli.following import as_served, follow, own_worker, show
 from perdure.cli.process import Exit
 from perdure.cli.screen import Screen
 from perdure.client import Client, Thread
 from perdure.graphs.project import Project
-from perdure.graphs.targets import Target, resolve
+from perdure.graphs.targets import Target, find_config, resolve
 from perdure.storage import threads
 from perdure.storage.requests import checked_name
 from perdure.storage.threads import ThreadRecord
@@ -32,11 +33,14 @@ class NewThread:
     input: Any
     context: Any
     config: Any
+    by: str | None
     is_bare: bool
     """No input, context or config was given, so the id alone may name an existing thread."""
 
     async def start(self, client: Client, graph: str, id: str | None) -> Thread:
-        return await client.start(graph, self.input, id=id, context=self.context, config=self.config)
+        return await client.start(
+            graph, self.input, id=id, context=self.context, config=self.config, by=self.by
+        )
 
 
 async def run(screen: Screen, spec: str | None, new: NewThread, ignore: Sequence[str]) -> int:
@@ -60,10 +64,9 @@ async def work(screen: Screen, specs: Sequence[str], ignore: Sequence[str], dev_
     targets = resolve(specs, ignore)
     loaded = [(target, target.load()) for target in targets]
 
-    from perdure.graphs.served import ServedGraph
     from perdure.worker import serve
 
-    graphs = [ServedGraph(target.name, graph, target.model_dump_json()) for target, graph in loaded]
+    graphs = [as_served(target, graph) for target, graph in loaded]
     async with await _connect(apply_env=False) as client:
         backend = client._backend
         await backend.warm_up(ui=dev_port is not None, port=dev_port or 0)
@@ -110,7 +113,29 @@ async def act(screen: Screen, thread_id: str, action: Callable[[Thread], Awaitab
 
 async def status(screen: Screen, thread_id: str) -> int:
     async with await _connect() as client:
-        screen.status(await client.thread(thread_id).status())
+        thread = client.thread(thread_id)
+        await show(thread, await thread.status(), screen)
+    return Exit.DONE
+
+
+async def effects(screen: Screen, thread_id: str) -> int:
+    async with await _connect() as client:
+        screen.effects(thread_id, await client.thread(thread_id).effects())
+    return Exit.DONE
+
+
+async def audit(screen: Screen, thread_id: str) -> int:
+    async with await _connect() as client:
+        screen.audit(await client.thread(thread_id).audit())
+    return Exit.DONE
+
+
+async def sign(screen: Screen, thread_id: str, signal: dict[str, Any]) -> int:
+    if project := Project.here():
+        project.apply_env()
+    if (key := load_settings().signing_key) is None:
+        raise Refused("Set PERDURE_SIGNING_KEY to the key that the workers have.")
+    screen.json(signing.sign(key, thread_id, signal))
     return Exit.DONE
 
 
@@ -157,6 +182,10 @@ def _recalled(source: str) -> Target:
     target = Target.model_validate_json(source)
     if target.project:
         Project.read(target.project).apply_env()
+    if target.config is None:  # one may have been written since
+        first_run_in = [folder / "perdure.toml" for folder in target.import_paths[:1]]
+        found = find_config(load_settings().config, *first_run_in, target.file)
+        return target.model_copy(update={"config": found})
     return target
 
 

@@ -7,17 +7,20 @@ import shlex
 import sys
 from collections.abc import AsyncIterator, Awaitable
 from contextlib import asynccontextmanager, suppress
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from perdure._backend import Backend
 from perdure._errors import Refused
-from perdure._status import State, Status
+from perdure._status import Interrupt, State, Status
 from perdure._text import parse_json
 from perdure.cli.process import Exit
 from perdure.cli.screen import Screen
 from perdure.client import Thread
 from perdure.graphs.progress import Progress
 from perdure.graphs.targets import Target
+
+if TYPE_CHECKING:
+    from perdure.graphs.served import ServedGraph
 
 T = TypeVar("T")
 
@@ -28,20 +31,27 @@ def login_name() -> str | None:
     return None
 
 
+def as_served(target: Target, graph: object) -> "ServedGraph":
+    from perdure.graphs.protections import read_protections
+    from perdure.graphs.served import ServedGraph
+
+    return ServedGraph(
+        target.name, graph, target.model_dump_json(), read_protections(target.config, target.name)
+    )
+
+
 @asynccontextmanager
 async def own_worker(
     backend: Backend, target: Target, graph: object, thread_id: str, screen: Screen
 ) -> AsyncIterator["asyncio.Future[None]"]:
     """A worker for the length of one command. It shows the progress of that command's thread."""
-    from perdure.graphs.served import ServedGraph
     from perdure.worker import serve
 
     def observe(progress: Progress) -> None:
         if progress.thread == thread_id:
             screen.progress(progress)
 
-    served = ServedGraph(target.name, graph, target.model_dump_json())
-    async with serve(backend, [served], observe=observe, long_lived=False) as broken:
+    async with serve(backend, [as_served(target, graph)], observe=observe, long_lived=False) as broken:
         yield broken
 
 
@@ -50,7 +60,7 @@ async def follow(thread: Thread, screen: Screen, broken: "asyncio.Future[None] |
     try:
         while True:
             with screen.working():
-                status = await _unless(broken, thread.wait())
+                status = await unless(broken, thread.wait())
             if not (screen.is_interactive and await _ask(thread, status, screen)):
                 break
     except asyncio.CancelledError:
@@ -58,11 +68,17 @@ async def follow(thread: Thread, screen: Screen, broken: "asyncio.Future[None] |
             f"\nStopped. Nothing is lost: `perdure run --id {shlex.quote(thread.id)}` carries the thread on."
         )
         raise
-    screen.status(status)
+    await show(thread, status, screen)
     return Exit.of(status.state)
 
 
-async def _unless(broken: "asyncio.Future[None] | None", wanted: Awaitable[T]) -> T:
+async def show(thread: Thread, status: Status, screen: Screen) -> None:
+    screen.status(status)
+    if status.state is State.BLOCKED and not screen.as_json:
+        screen.how_to_resolve(thread.id, await thread.effects())
+
+
+async def unless(broken: "asyncio.Future[None] | None", wanted: Awaitable[T]) -> T:
     task = asyncio.ensure_future(wanted)
     try:
         watched: list[asyncio.Future[Any]] = [task, broken] if broken else [task]
@@ -79,20 +95,41 @@ async def _ask(thread: Thread, status: Status, screen: Screen) -> bool:
     try:
         if status.state is State.PAUSED:
             screen.prompt(f"\n{status.reason} Go on? [Y/n] ")
-            line = await _read_line()
+            line = await read_line()
             if line is None or line.lower() not in ("", "y", "yes"):
                 return False
             await thread.resume(by=login_name())
+        elif status.state is State.WAITING and status.interrupts[0].is_approval:
+            return await _ask_approval(thread, status.interrupts[0], screen)
         elif status.state is State.WAITING:
             screen.question(status.interrupts[0])
             screen.prompt("Answer (text or JSON; leave empty to answer later): ")
-            if not (line := await _read_line()):
+            if not (line := await read_line()):
                 return False
             await thread.answer(status.interrupts[0].id, _typed(line), by=login_name())
         else:
             return False
     except Refused as refusal:
         screen.error(refusal.reason)
+    return True
+
+
+async def _ask_approval(thread: Thread, question: Interrupt, screen: Screen) -> bool:
+    policy = question.value["policy"]
+    if policy["role"] or policy["not_requester"] or policy["approvers"] > 1:
+        return False  # the person at this terminal is not enough
+    screen.question(question)
+    screen.prompt("Approve? (y, n, or JSON with the arguments to change; leave empty to decide later): ")
+    if not (line := await read_line()):
+        return False
+    by = login_name() or ""
+    if line.lower() in ("y", "yes"):
+        await thread.approve(question.id, by=by)
+    elif line.lower() in ("n", "no"):
+        screen.prompt("Reason: ")
+        await thread.reject(question.id, by=by, reason=await read_line() or None)
+    elif isinstance(edits := _typed(line), dict) and edits:
+        await thread.approve(question.id, by=by, arguments=edits)
     return True
 
 
@@ -105,7 +142,7 @@ def _typed(line: str) -> object:
         return line
 
 
-async def _read_line() -> str | None:
+async def read_line() -> str | None:
     """From the terminal, without blocking the loop that nodes run on. None at the end of input."""
     loop, ready = asyncio.get_running_loop(), asyncio.Event()
     loop.add_reader(sys.stdin, ready.set)

@@ -8,7 +8,7 @@ import logging
 import shlex
 import sys
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -19,8 +19,8 @@ from rich.spinner import Spinner
 from rich.table import Table
 from rich.text import Text
 
-from perdure._status import Interrupt, State, Status
-from perdure._text import brief, jsonable, printable
+from perdure._status import AuditEntry, Effect, Interrupt, State, Status
+from perdure._text import brief, jsonable, printable, readable
 from perdure.graphs.progress import Happened, Progress
 
 MAX_SHOWN = 20_000
@@ -35,9 +35,12 @@ _COLOURS = {
     State.FAILED: "red",
     State.CANCELLED: "magenta",
 }
+_EFFECT_COLOURS = {"done": "green", "unknown": "yellow", "conflict": "yellow", "sending": "cyan"}
+_EVENT_COLOURS = {"granted": "green", "refused": "red", "rejected": "red", "voided": "yellow"}
 _MARKS = {
     Happened.FINISHED: ("✓", "green"),
     Happened.STOPPED: ("?", "yellow"),
+    Happened.CUT_SHORT: ("…", "yellow"),
     Happened.RETRYING: ("↻", "yellow"),
     Happened.FAILED: ("✗", "red"),
     Happened.CUSTOM: ("·", "dim"),
@@ -64,6 +67,12 @@ class Screen:
     def error(self, message: str) -> None:
         self._err.print(Text.assemble(("Error: ", "bold red"), printable(message)))
 
+    def say(self, message: str) -> None:
+        self._out.print(Text(printable(message)))
+
+    def heading(self, message: str) -> None:
+        self._out.print(Text(f"\n{printable(message)}", "bold"))
+
     def prompt(self, message: str) -> None:
         self._out.print(Text(message, "bold"), end="")
 
@@ -81,12 +90,20 @@ class Screen:
             self._value(status.result)
         elif status.error:
             self._out.print(self._clipped(status.error.rstrip()))
-        elif status.reason and not status.interrupts:
+        elif status.reason and status.state is not State.WAITING:
             self._out.print(Text(printable(status.reason)))
         for interrupt in status.interrupts:
             if interrupt.id != self._last_asked:
                 self.question(interrupt)
-            self._hint("Answer with", f"perdure answer {thread} {interrupt.id} --value JSON")
+            if interrupt.is_approval:
+                role = interrupt.value["policy"]["role"]
+                named = f"{thread} {interrupt.id}" + (
+                    f" --role {shlex.quote(printable(role))}" if role else ""
+                )
+                self._hint("Approve with", f"perdure approve {named}")
+                self._hint("Reject with", f"perdure reject {named} --reason TEXT")
+            else:
+                self._hint("Answer with", f"perdure answer {thread} {interrupt.id} --value JSON")
         if status.state is State.PAUSED:
             self._hint("Go on with", f"perdure resume {thread}")
         elif status.state in (State.FAILED, State.CANCELLED):
@@ -94,11 +111,14 @@ class Screen:
 
     def question(self, interrupt: Interrupt) -> None:
         self._last_asked = interrupt.id
+        if interrupt.is_approval:
+            self._approval(interrupt.node, interrupt.value)
+            return
         self._out.print(Text.assemble("\n", (interrupt.node, "bold"), " asks:"))
         self._value(interrupt.value)
         if interrupt.response_schema:
             self._out.print(
-                Text(f"The answer must fit {brief(_dumps(interrupt.response_schema), 2000)}", "dim")
+                Text(f"The answer must fit {brief(readable(interrupt.response_schema), 2000)}", "dim")
             )
 
     def statuses(self, statuses: Sequence[Status]) -> None:
@@ -107,19 +127,74 @@ class Screen:
         elif not statuses:
             self.note("No threads. Start one with `perdure run FILE.py:graph`.")
         else:
-            table = Table(box=None, pad_edge=False, header_style="dim")
-            for title in ("ID", "GRAPH", "STATE", "UPDATED", "REASON"):
-                table.add_column(title, no_wrap=title in ("STATE", "UPDATED"), overflow="fold")
-            for each in statuses:
-                state = Text(each.state.value, _COLOURS[each.state])
-                updated = f"{each.updated_at.astimezone():%Y-%m-%d %H:%M}"
-                table.add_row(
-                    Text(each.id), Text(each.graph), state, updated, Text(brief(each.reason or "", 60))
+            rows: list[list[str | Text]] = [
+                [
+                    each.id,
+                    each.graph,
+                    Text(each.state.value, _COLOURS[each.state]),
+                    f"{each.updated_at.astimezone():%Y-%m-%d %H:%M}",
+                    brief(each.reason or "", 60),
+                ]
+                for each in statuses
+            ]
+            self._table(["ID", "GRAPH", "STATE", "UPDATED", "REASON"], rows)
+
+    def effects(self, thread_id: str, effects: Sequence[Effect]) -> None:
+        if self.as_json:
+            self.json(effects)
+            return
+        if not effects:
+            self.note("This thread has called no declared effect.")
+        for each in effects:
+            state = each.state.replace("_", " "), _EFFECT_COLOURS.get(each.state, "")
+            self._out.print(
+                Text.assemble((each.name, "bold"), f" in {each.node}: ", state, (f"  {each.id}", "dim"))
+            )
+            facts = {
+                "key": each.key if each.key != each.id else None,
+                "arguments": brief(readable(each.arguments)),
+                "attempts": str(each.attempts),
+                "receipt": None if each.receipt is None else brief(readable(each.receipt)),
+                "grant": each.grant,
+                "note": each.note,
+                "DUPLICATE": brief(readable(each.duplicates)) if each.duplicates else None,
+            }
+            for name, fact in facts.items():
+                if fact:
+                    self._out.print(
+                        Text.assemble(
+                            (f"  {name:10} ", "bold red" if name.isupper() else "dim"), printable(fact)
+                        )
+                    )
+        self.how_to_resolve(thread_id, effects)
+
+    def how_to_resolve(self, thread_id: str, effects: Sequence[Effect]) -> None:
+        for each in effects:
+            command = f"perdure resolve {shlex.quote(thread_id)} {each.id}"
+            if each.state == "unknown":
+                self._hint("If it happened", f"{command} --done --receipt JSON")
+                self._hint("If not, to send it", f"{command} --not-done")
+            elif each.state == "conflict":
+                self._hint("To let the earlier call stand for this one", f"{command} --done")
+                self._hint(
+                    "To send this one too" if each.key == each.id else "To refuse this one",
+                    f"{command} --not-done",
                 )
-            console = self._out if self._out.is_terminal else Console(file=self._stdout, width=1000)
-            with console.capture() as drawn:
-                console.print(table, soft_wrap=False)
-            print(*map(str.rstrip, drawn.get().splitlines()), sep="\n", file=self._stdout)
+
+    def audit(self, trail: Sequence[AuditEntry]) -> None:
+        if self.as_json:
+            self.json(trail)
+            return
+        rows: list[list[str | Text]] = [
+            [
+                f"{each.at.astimezone():%Y-%m-%d %H:%M:%S}",
+                Text(each.event, _EVENT_COLOURS.get(each.event, "")),
+                each.by or "",
+                each.detail,
+            ]
+            for each in trail
+        ]
+        self._table(["TIME", "EVENT", "BY", "DETAIL"], rows)
 
     def progress(self, progress: Progress, *, with_thread: bool = False) -> None:
         """One line for each thing that happened, and the running nodes beside the spinner."""
@@ -132,7 +207,7 @@ class Screen:
                 detail = _duration(time.monotonic() - began[1])
             else:
                 detail = brief(
-                    progress.detail if isinstance(progress.detail, str) else _dumps(progress.detail)
+                    progress.detail if isinstance(progress.detail, str) else readable(progress.detail)
                 )
             prefix = f"{time.strftime('%H:%M:%S')} {progress.thread} " if with_thread else ""
             if not self.as_json:
@@ -156,6 +231,34 @@ class Screen:
             logger.propagate = False
             logger.handlers = [_Notices(self) if name == "perdure" or of_temporal else logging.NullHandler()]
 
+    def _approval(self, node: str, asked: dict[str, Any]) -> None:
+        """The arguments are always shown whole: they are what is approved, whatever the preview says."""
+        self._out.print(
+            Text.assemble("\n", (node, "bold"), " asks for approval: ", brief(asked["preview"], 2000))
+        )
+        self._value(asked["arguments"])
+        policy = asked["policy"]
+        needs = [f"{policy['approvers']} approvers"] if policy["approvers"] > 1 else []
+        needs += [f"the role {policy['role']}"] if policy["role"] else []
+        needs += [f"one of {', '.join(policy['among'])}"] if policy["among"] else []
+        needs += ["someone other than the requester"] if policy["not_requester"] else []
+        self._out.print(Text(f"Fingerprint: {asked['fingerprint']}", "dim"))
+        if needs:
+            self._out.print(Text(brief(f"Needs: {'; '.join(needs)}"), "dim"))
+        if asked["asked_again_because"]:
+            self._out.print(Text(brief(f"Asked again. {asked['asked_again_because']}"), "yellow"))
+
+    def _table(self, titles: Sequence[str], rows: Iterable[Sequence[str | Text]]) -> None:
+        table = Table(box=None, pad_edge=False, header_style="dim")
+        for title in titles:
+            table.add_column(title, no_wrap=title in ("STATE", "UPDATED", "TIME", "EVENT"), overflow="fold")
+        for row in rows:
+            table.add_row(*(cell if isinstance(cell, Text) else Text(printable(cell)) for cell in row))
+        console = self._out if self._out.is_terminal else Console(file=self._stdout, width=2000)
+        with console.capture() as drawn:
+            console.print(table, soft_wrap=False)
+        print(*map(str.rstrip, drawn.get().splitlines()), sep="\n", file=self._stdout)
+
     def _hint(self, lead: str, command: str) -> None:
         self._out.print(Text.assemble((f"{lead}: ", "dim"), (command, "cyan")))
 
@@ -163,9 +266,9 @@ class Screen:
         if isinstance(value, str):
             self._out.print(self._clipped(value))
         elif self._out.is_terminal:
-            self._out.print(JSONHighlighter()(self._clipped(_dumps(value, indent=2))))
+            self._out.print(JSONHighlighter()(self._clipped(readable(value, indent=2))))
         else:
-            print(printable(_dumps(value, indent=2)), file=self._stdout, flush=True)
+            print(printable(readable(value, indent=2)), file=self._stdout, flush=True)
 
     def _clipped(self, text: str) -> Text:
         if len(text) > MAX_SHOWN and self._out.is_terminal:
@@ -180,10 +283,6 @@ class _Notices(logging.Handler):
 
     def emit(self, record: logging.LogRecord) -> None:
         self._screen.note(f"Note: {brief(record.getMessage(), 1000)}", "yellow")
-
-
-def _dumps(value: Any, indent: int | None = None) -> str:
-    return json.dumps(jsonable(value), ensure_ascii=False, indent=indent)
 
 
 def _duration(seconds: float) -> str:

@@ -46,7 +46,7 @@ class Fault:
 
 def passing_fault(error: BaseException, governed: Collection[BaseException] = ()) -> Fault | None:
     """None for a bug, and for an error in `governed`: the user's own policy has had its say on those."""
-    chain = list(_causes(error))
+    chain = list(causes(error))
     if any(isinstance(each, NodeTimeoutError) or any(each is seen for seen in governed) for each in chain):
         return None
     if any(isinstance(each, ssl.SSLCertVerificationError) for each in chain):
@@ -65,7 +65,7 @@ def passing_fault(error: BaseException, governed: Collection[BaseException] = ()
     return None
 
 
-def _causes(error: BaseException | None) -> Iterator[BaseException]:
+def causes(error: BaseException | None) -> Iterator[BaseException]:
     """The error, then what it was raised `from`. One that merely arose while handling it is its own."""
     for _ in range(20):
         if error is None:

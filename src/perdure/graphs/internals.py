@@ -3,12 +3,13 @@
 `Loop` is LangGraph's own Pregel loop, opened at a thread's latest checkpoint and worked by hand: list the
 due tasks, run some of them, close the step. Subgraphs run inside their task, on LangGraph's loop too.
 
-Importing this module hooks the making of loops and scratchpads. Outside a Perdure task both hooks
-hand straight over to LangGraph.
+Importing this module hooks the making of loops and scratchpads, and the running of tasks. Outside a
+Perdure task the hooks hand straight over to LangGraph.
 """
 
 import asyncio
 import concurrent.futures
+import dataclasses
 import weakref
 from collections import defaultdict
 from collections.abc import AsyncIterator, Callable, Collection, Mapping, Sequence
@@ -20,13 +21,14 @@ from typing import Any, cast
 from langchain_core.runnables import RunnableConfig
 from langgraph._internal import _constants as keys
 from langgraph._internal._config import ensure_config, get_async_callback_manager_for_config
+from langgraph._internal._runnable import RunnableSeq
 from langgraph._internal._typing import MISSING
 from langgraph.channels import BaseChannel, UntrackedValue
 from langgraph.checkpoint.base import CheckpointTuple
 from langgraph.checkpoint.base import id as checkpoint_ids
 from langgraph.constants import START, TAG_HIDDEN
 from langgraph.errors import GraphInterrupt, GraphRecursionError, is_invalid_resume
-from langgraph.pregel import Pregel, _algo, main
+from langgraph.pregel import Pregel, _algo, _runner, main
 from langgraph.pregel._io import read_channels
 from langgraph.pregel._loop import AsyncPregelLoop, PregelLoop, SyncPregelLoop
 from langgraph.pregel._runner import PregelRunner
@@ -36,7 +38,10 @@ from langgraph.runtime import DEFAULT_RUNTIME, RunControl, Runtime
 from langgraph.store.base import BaseStore
 from langgraph.types import Command, Interrupt, PregelTask, _interrupt_id
 
-from perdure._messages import PAUSE_PREFIX
+from perdure._messages import APPROVAL_PREFIX, BLOCK_PREFIX, PAUSE_PREFIX, is_perdures_own
+from perdure.effects.scope import Attempt, Scope, digest, drain, here
+from perdure.graphs.protecting import ProtectedNode
+from perdure.graphs.scoping import Effects, Halted, Place, Scoped
 from perdure.storage.checkpoints import Checkpoints
 
 Writes = Sequence[tuple[str, Any]]
@@ -45,6 +50,10 @@ Writes = Sequence[tuple[str, Any]]
 _LAST_STEP = "perdure_last_step"
 _BREAK_AFTER = "perdure_break_after"
 _CALLER = "perdure_caller"
+_FIRST_STEP = "perdure_first_step"
+
+_CALL_SITE = "__perdure_call_site"
+"""In a loop's configurable, which its tasks inherit."""
 
 _TRIGGER = "branch:to:"
 
@@ -63,6 +72,7 @@ class TaskReport:
     """What happened in one top-level task, at any depth."""
 
     answered: Collection[str]
+    effects: Effects
     error: Exception | None = None
     interrupts: Sequence[Interrupt] = ()
     pauses: list[Pause] = field(default_factory=list)
@@ -70,11 +80,25 @@ class TaskReport:
     """Errors that a RetryPolicy, an error handler or a timeout of the user's has already ruled on."""
     turned_down: dict[str, BaseException] = field(default_factory=dict)
     """Answers that failed their response_schema, by interrupt id."""
+    called: dict[str, Place] = field(default_factory=dict)
+    """Where each @task was called from, by its id."""
     unanswerable: bool = False
     """It asked from inside a graph without checkpoints, where ids differ on every run."""
 
 
 _report: ContextVar[TaskReport] = ContextVar("perdure_task_report")
+
+
+@dataclass(frozen=True)
+class _CallSite:
+    """Where a graph was invoked. Its tasks' places are counted from here, not from LangGraph's ids,
+    which change when a RetryPolicy or a graph without checkpoints runs it again."""
+
+    scope: Scope | None
+    number: int
+    first_step: int
+    volatile: Collection[str]
+    """Fields whose values differ from one run of a task to the next."""
 
 
 class _Answers(dict[str, Any]):
@@ -93,6 +117,18 @@ class _Watched(PregelLoop):
                 # the task look finished, and a retry would end the thread without routing.
                 writes = [write for write in writes if write[0] in CONTROL_WRITES]
         super().put_writes(task_id, writes, cached=cached)
+
+    def accept_push(self, task: Any, write_idx: int, call: Any = None) -> Any:
+        pushed, report = super().accept_push(task, write_idx, call), _report.get(None)
+        if pushed and report and (caller := report.effects.latest.get(task.id)):
+            id = digest(caller.place, pushed.name, caller.next_number(f"task {pushed.name}"))
+            report.called[pushed.id] = Place(id, caller, is_awaited_by_user=True)
+        return pushed
+
+    def mark_call_site(self, scope: Scope | None, first_step: int) -> None:
+        volatile = {*self.managed, *(name for name, c in self.specs.items() if isinstance(c, UntrackedValue))}
+        number = scope.next_number("graph") if scope else 0
+        self.config[keys.CONF][_CALL_SITE] = _CallSite(scope, number, first_step, volatile)
 
     def _note_error(self, task_id: str, error: BaseException) -> None:
         report, task = _report.get(None), self.tasks.get(task_id)
@@ -143,7 +179,8 @@ class _Nested(_Watched):
         return self.is_nested and isinstance(self.checkpointer, Checkpoints)
 
     def _labels(self) -> dict[str, Any]:
-        return {_CALLER: self.config[keys.CONF][keys.CONFIG_KEY_TASK_ID]}
+        conf = self.config[keys.CONF]
+        return {_CALLER: conf[keys.CONFIG_KEY_TASK_ID], _FIRST_STEP: conf[_CALL_SITE].first_step}
 
     def _put_checkpoint(self, metadata: Any) -> None:
         if self._is_ours:
@@ -160,12 +197,13 @@ class _Nested(_Watched):
         self, *, input_keys: str | Sequence[str], updated_channels: set[str] | None
     ) -> set[str] | None:
         conf = self.config[keys.CONF]
-        if self._is_ours and conf.get(keys.CONFIG_KEY_RESUMING) is not True:
-            # With checkpointer=True the latest checkpoint may be from an earlier call. Then the new
-            # input applies. If this very task wrote it, the input is already in.
-            cut_short = self.checkpoint_metadata.get(_CALLER) == conf[keys.CONFIG_KEY_TASK_ID]
-            if cut_short or keys.CONFIG_KEY_RESUMING in conf:
-                conf[keys.CONFIG_KEY_RESUMING] = _CONTINUING if cut_short else False
+        # With checkpointer=True the latest checkpoint may be from an earlier call. Then the new input
+        # applies. If this very task wrote it, the input is already in.
+        cut_short = self._is_ours and self.checkpoint_metadata.get(_CALLER) == conf[keys.CONFIG_KEY_TASK_ID]
+        if self._is_ours and conf.get(keys.CONFIG_KEY_RESUMING, True) is not True:
+            conf[keys.CONFIG_KEY_RESUMING] = _CONTINUING if cut_short else False
+        first_step = self.checkpoint_metadata.get(_FIRST_STEP) if cut_short else self.step
+        self.mark_call_site(here().scope, cast(int, first_step))
         return super()._first(input_keys=input_keys, updated_channels=updated_channels)
 
     def tick(self) -> bool:
@@ -186,6 +224,12 @@ class _Nested(_Watched):
             if self._is_ours:
                 self._stop_at_breakpoint()
             raise
+
+    def _suppress_interrupt(self, exc_type: Any, exc_value: Any, traceback: Any) -> bool | None:
+        suppress_it = super()._suppress_interrupt(exc_type, exc_value, traceback)
+        if isinstance(exc_value, Halted):
+            raise exc_value.halt  # on its way back into a user's code, which must not catch it
+        return suppress_it
 
     def _stop_at_breakpoint(self) -> None:
         report = _report.get()
@@ -230,6 +274,7 @@ class Entry:
     """All that is needed to open a thread's loop."""
 
     graph: Pregel[Any, Any, Any, Any]
+    attempt: Attempt
     checkpoints: Checkpoints
     store: BaseStore
     config: RunnableConfig
@@ -252,7 +297,7 @@ async def open_loop(entry: Entry) -> AsyncIterator["Loop"]:
     conf = config[keys.CONF]
     callbacks = get_async_callback_manager_for_config(config)
     callbacks.add_metadata({"ls_integration": "langgraph"})
-    resume = _Answers({id: value for id, value in entry.answers.items() if not id.startswith(PAUSE_PREFIX)})
+    resume = _Answers({id: value for id, value in entry.answers.items() if not is_perdures_own(id)})
     input = entry.input if entry.saved is None else Command(resume=resume) if resume else None
     run = await callbacks.on_chain_start(None, input, name=config.get("run_name", graph.get_name()))
     conf[keys.CONFIG_KEY_DURABILITY] = "sync"
@@ -306,7 +351,10 @@ class Loop:
         self._answered: Collection[str] = entry.answers.keys()
         self._untracked = untracked_fields(entry.graph)
         # LangGraph marks every re-entry as a resume, and as having passed this checkpoint's breakpoints.
-        root.config[keys.CONF][keys.CONFIG_KEY_RESUMING] = bool(entry.answers)
+        root.config[keys.CONF][keys.CONFIG_KEY_RESUMING] = any(
+            not id.startswith((APPROVAL_PREFIX, BLOCK_PREFIX)) for id in entry.answers
+        )
+        root.mark_call_site(None, 0)
         root.checkpoint["versions_seen"].pop(keys.INTERRUPT, None)
         if entry.saved is not None and not entry.afresh:
             root.stop = cast(int, root.checkpoint_metadata.get(_LAST_STEP, root.stop))
@@ -356,7 +404,7 @@ class Loop:
     async def run(self, task: PregelTask) -> TaskReport:
         """Run one task to its end, with its own retries, timeout and error handler."""
         root, graph = self._root, self._entry.graph
-        report = TaskReport(self._answered)
+        report = TaskReport(self._answered, Effects(self._entry.attempt))
         token = _report.set(report)
         try:
             prepared = self._prepare(task)
@@ -375,6 +423,8 @@ class Loop:
                 pass
         except GraphInterrupt as stop:
             report.interrupts = list({each.id: each for each in stop.args[0]}.values())
+        except Halted:
+            pass
         except SystemExit as error:
             report.error = RuntimeError(f"The node called sys.exit({error.code!r}).").with_traceback(
                 error.__traceback__
@@ -388,6 +438,7 @@ class Loop:
             self._succeeded.add(task.id)
         finally:
             _report.reset(token)
+        await drain(report.effects.in_flight)
         return report
 
     def close_step(self) -> None:
@@ -578,6 +629,31 @@ def _hook_loop(name: str, nested: type[_Nested]) -> None:
     setattr(main, name, make)
 
 
+def _scoped(task: Any) -> Any:
+    """The task, with its effects' scope around each of its attempts."""
+    report = _report.get(None)
+    if report is None:
+        return task
+    site, body = task.config[keys.CONF][_CALL_SITE], task.proc
+    place = report.called.get(task.id)
+    if place is None and site.scope is None:
+        place = Place(task.id, None)
+    elif place is None:
+        step = task.config["metadata"]["langgraph_step"] - site.first_step
+        place = Place(digest(site.scope.place, site.number, step, task.name, task.path), site.scope)
+    if declared := report.effects.attempt.protected_nodes.get(task.name):
+        # The first part is the node. The rest are its writers and routers, which must run every time.
+        node, *writers = body.steps if isinstance(body, RunnableSeq) else [body]
+        protected = ProtectedNode(node, declared, site.volatile)
+        body = RunnableSeq(protected, *writers) if writers else protected
+    return dataclasses.replace(task, proc=Scoped(body, report.effects, task.id, task.name, place))
+
+
+def _hook_task_runner(name: str) -> None:
+    stock = getattr(_runner, name)
+    setattr(_runner, name, lambda task, *args, **options: stock(_scoped(task), *args, **options))
+
+
 def _hook_scratchpad() -> None:
     stock = _algo._scratchpad
 
@@ -597,4 +673,6 @@ def _hook_scratchpad() -> None:
 
 _hook_loop("AsyncPregelLoop", _NestedAsync)
 _hook_loop("SyncPregelLoop", _NestedSync)
+_hook_task_runner("arun_with_retry")
+_hook_task_runner("run_with_retry")
 _hook_scratchpad()

@@ -10,6 +10,7 @@ class Happened(StrEnum):
     STARTED = "started"
     FINISHED = "finished"
     STOPPED = "stopped"
+    CUT_SHORT = "cut short"
     RETRYING = "retrying"
     FAILED = "failed"
     CUSTOM = "custom"

@@ -23,6 +23,8 @@ from perdure._errors import Refused
 from perdure._shape import Shape
 from perdure.graphs.inputs import Graph, describe, shape_of
 from perdure.graphs.internals import server_runtime
+from perdure.graphs.protecting import names_in
+from perdure.graphs.protections import Protections
 from perdure.storage.catalogue import Listing
 from perdure.storage.requests import Options, checked_name
 
@@ -34,7 +36,10 @@ _THREADS_REMEMBERED = 64
 class ServedGraph:
     """The user's object is only ever read. Perdure's checkpointer is given to each run beside it."""
 
-    def __init__(self, name: str, target: Any, source: str | None = None) -> None:
+    def __init__(
+        self, name: str, target: Any, source: str | None = None, protections: Protections | None = None
+    ) -> None:
+        self.protections = protections or Protections()
         self.name = checked_name("graph name", name)
         self._source = source
         self._factory: Any = None
@@ -125,11 +130,13 @@ class ServedGraph:
                 "a StateGraph, an @entrypoint, or a function that returns one."
             )
         if not self._noticed:
-            self._noticed = True
             self._notice(made)
+            self._noticed = True
         return made
 
     def _notice(self, graph: Graph) -> None:
+        if self.protections.file:
+            self.protections.check_names(self.name, *names_in(graph))
         if isinstance(graph.checkpointer, BaseCheckpointSaver):
             kind = type(graph.checkpointer).__name__
             logger.warning(

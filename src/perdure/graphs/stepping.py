@@ -1,46 +1,50 @@
 """One activity's visit to a thread: run its part of a step, and say what comes next.
 
 Everything is derived from the database. So a visit that is made again, after a crash or after it
-succeeded, runs no finished task and gives the same outcome.
+succeeded, runs no finished task and gives the same outcome. All that it writes is behind its lease.
 """
 
 import asyncio
-import traceback
-from collections.abc import Callable, Sequence
-from contextlib import nullcontext
+import time
+from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any, Concatenate, ParamSpec
+from typing import Any
 
 from langgraph.checkpoint.base import CheckpointTuple
 from langgraph.config import get_config
-from langgraph.store.base import BaseStore
 from langgraph.types import PregelTask
 
-from perdure._errors import BadValue, PerdureError, Refused, Unavailable
-from perdure._messages import PAUSE_PREFIX, Advance, Kind, Outcome, Work
+from perdure._errors import PerdureError, Refused, Unavailable
+from perdure._halts import Abort, LeaseLost
+from perdure._messages import Advance, Kind, Outcome
+from perdure._settings import Settings
 from perdure._text import brief
+from perdure.approvals.authority import Authority
+from perdure.effects.crashes import CrashHook, Point
+from perdure.effects.scope import Attempt, drain
 from perdure.graphs import internals
 from perdure.graphs.carrying import Carrier
+from perdure.graphs.failures import explain, node_gone
 from perdure.graphs.faults import passing_fault
 from perdure.graphs.inputs import Graph, check_input, describe
-from perdure.graphs.internals import Loop, TaskReport
+from perdure.graphs.internals import Loop
+from perdure.graphs.planning import plan
 from perdure.graphs.progress import Happened, Observer, Progress
+from perdure.graphs.running import Changes, Ending, TaskRunner
 from perdure.graphs.served import BrokenFactory, ServedGraph, config_for
-from perdure.storage import answers, questions, threads
+from perdure.storage import questions, threads
 from perdure.storage.checkpoints import Checkpoints
 from perdure.storage.database import Database, Session
+from perdure.storage.leases import WHOLE, Lease, Token
 from perdure.storage.questions import Ask, StepQuestions
 from perdure.storage.requests import Options
+from perdure.storage.store import DatabaseStore
 from perdure.storage.threads import Stage, ThreadRecord
-
-P = ParamSpec("P")
-
-MAX_WIDTH = 32
-"""Past this many tasks in one step they share activities, because each activity loads the whole step."""
 
 
 class Superseded(PerdureError):
-    """The thread has ended, has been retried, or is not in this database."""
+    """A later attempt has the work, or the thread is not open in this database."""
 
 
 @dataclass(frozen=True)
@@ -49,17 +53,62 @@ class Stepper:
 
     graph: ServedGraph
     database: Database
-    store: BaseStore
-    max_attempts: int
+    settings: Settings
+    authority: Authority
     observe: Observer
+    crash: CrashHook
 
-    async def advance(self, request: Advance) -> Outcome:
-        return await _Visit(self, request).run()
+    async def advance(self, request: Advance, attempt_number: int, clock_lead: float) -> Outcome:
+        """`clock_lead` is how far Temporal's clock is ahead of ours, as it is when a test skips time."""
+        work, execution = request.work, request.execution
+        slot = WHOLE if work is None or work.whole else work.share
+        lease = Lease(execution.thread, slot, Token(execution.number, request.sequence, attempt_number))
+        try:
+            attempt = Attempt(
+                database=self.database,
+                lease=lease,
+                thread=await self.database.write(lambda session: self._claim(session, lease)),
+                authority=self.authority,
+                protected_nodes=self.graph.protections.nodes,
+                protected_tools=self.graph.protections.tools,
+                clock=lambda: time.time() + clock_lead,
+                lease_seconds=self.settings.lease_seconds,
+                max_attempts=self.settings.max_attempts,
+                crash=self.crash,
+            )
+            return await _sparing_effects(attempt, _Visit(self, request, attempt))
+        except LeaseLost as lost:
+            raise Superseded(str(lost)) from None
+        except Abort as abort:
+            raise Unavailable(str(abort)) from None
+
+    def _claim(self, session: Session, lease: Lease) -> ThreadRecord:
+        thread = threads.find(session, lease.thread_id, lock=True)
+        if thread is None:
+            raise Superseded(
+                f"Thread {lease.thread_id!r} is not in this worker's database, {self.database.name}. "
+                "Clients and workers need the same PERDURE_DATABASE_URL, or the same PERDURE_HOME."
+            )
+        lease.claim(session)
+        return thread
+
+
+async def _sparing_effects(attempt: Attempt, visit: "_Visit") -> Outcome:
+    """If cancelled, give effects under way a lease to finish: one cut short has an unknown outcome."""
+    running = asyncio.ensure_future(visit.run())
+    try:
+        return await asyncio.shield(running)
+    except asyncio.CancelledError:
+        attempt.ended = attempt.ended or Abort("The attempt was cancelled.")
+        with suppress(TimeoutError):
+            await asyncio.wait_for(drain(attempt.in_flight), attempt.lease_seconds)
+        running.cancel()
+        await asyncio.gather(running, return_exceptions=True)
+        raise
 
 
 @dataclass(frozen=True)
 class _Loaded:
-    thread: ThreadRecord
     options: Options
     saved: CheckpointTuple | None
     input: Any
@@ -67,275 +116,152 @@ class _Loaded:
 
 
 class _Visit:
-    def __init__(self, stepper: Stepper, request: Advance) -> None:
-        self._stepper, self._request = stepper, request
-        self._database = stepper.database
-        self._thread_id = request.execution.thread
-        self._checkpoints = Checkpoints(stepper.database)
+    def __init__(self, stepper: Stepper, request: Advance, attempt: Attempt) -> None:
+        self._stepper, self._request, self._attempt = stepper, request, attempt
+        self._database, self._thread = stepper.database, attempt.thread
+        self._checkpoints = Checkpoints(stepper.database, attempt.write)
         self._asked = StepQuestions({}, {})
-        self._changes: list[Callable[[Session], None]] = []
+        self._changes = Changes(self._thread.id)
         self._node = request.work.node if request.work else None
         self._moved = False
 
     async def run(self) -> Outcome:
         try:
             loaded = await self._database.read(self._load)
-            async with self._stepper.graph.open(
-                self._thread_id, loaded.options, self._stepper.store
-            ) as graph:
+            # A factory's graph may be kept, and the store with it, so that one is not behind this lease.
+            opened = self._stepper.graph.open(self._thread.id, loaded.options, DatabaseStore(self._database))
+            async with opened as graph:
                 outcome = await self._enter(loaded, graph)
-        except (Unavailable, Superseded):
+        except Unavailable:
             raise
         except Exception as error:
             # Not a node's doing: a reducer, a schema, a factory, the recursion limit or a stored value.
-            self._changes.clear()
-            retry = isinstance(error, BrokenFactory)
-            outcome = self._after_errors(
-                [(self._node, TaskReport((), error, governed=[] if retry else [error]))]
-            )
-        if self._changes:
-            await self._database.write(self._record)
+            self._changes.pending.clear()
+            final = [] if isinstance(error, BrokenFactory) else [error]
+            outcome = self._after_errors([Ending(self._node, error=error, governed=final)])
+        if pending := self._changes.pending:
+            await self._write(lambda session: [change(session) for change in pending])
+        if self._request.work and outcome.kind in (Kind.DONE, Kind.NEXT, Kind.COMPLETED):
+            self._attempt.reach(Point.AFTER_CHECKPOINT, self._request.work.node)
         return outcome.model_copy(update={"moved": self._moved})
 
+    async def _write(self, change: Any) -> None:
+        await self._database.offload(lambda: self._attempt.write(change))
+
     def _load(self, session: Session) -> _Loaded:
-        thread = threads.live(session, self._request.execution)
-        if thread is None:
-            raise Superseded(
-                f"Thread {self._thread_id!r} is not open in this worker's database, {self._database.name}. "
-                "Clients and workers need the same PERDURE_DATABASE_URL, or the same PERDURE_HOME."
-            )
-        options = threads.read_options(session, thread.id)
-        saved = self._checkpoints.load(session, {"configurable": {"thread_id": thread.id}})
+        thread_id = self._thread.id
+        options = threads.read_options(session, thread_id)
+        saved = self._checkpoints.load(session, {"configurable": {"thread_id": thread_id}})
         if saved is None:
-            return _Loaded(
-                thread, options, None, threads.read_value(session, thread.id, "input"), self._asked
-            )
+            return _Loaded(options, None, threads.read_value(session, thread_id, "input"), self._asked)
         return _Loaded(
-            thread, options, saved, None, questions.at_checkpoint(session, thread.id, saved.checkpoint["id"])
+            options, saved, None, questions.at_checkpoint(session, thread_id, saved.checkpoint["id"])
         )
 
-    def _change(
-        self, change: Callable[Concatenate[Session, str, P], None], *args: P.args, **kw: P.kwargs
-    ) -> None:
-        """Make `change` to this thread at the end of the visit, once LangGraph's writes are committed."""
-        self._changes.append(lambda session: change(session, self._thread_id, *args, **kw))
-
-    def _record(self, session: Session) -> None:
-        if threads.live(session, self._request.execution, lock=True):
-            for change in self._changes:
-                change(session)
-
     async def _enter(self, loaded: _Loaded, graph: Graph) -> Outcome:
-        execution, self._asked = self._request.execution, loaded.questions
+        thread, self._asked = self._thread, loaded.questions
         checkpoint = loaded.saved.checkpoint["id"] if loaded.saved else None
         if checkpoint is None:
             try:
-                check_input(loaded.thread.graph, graph, loaded.input, loaded.options.context)
+                check_input(thread.graph, graph, loaded.input, loaded.options.context)
             except Refused as refusal:
-                self._stepper.graph.forget(self._thread_id)
-                self._changes.append(lambda session: threads.reject(session, execution))
+                self._stepper.graph.forget(thread.id)
+                self._changes.pending.append(lambda session: threads.reject(session, thread.execution))
                 return self._fail(refusal.reason, refusal.reason)
-        beginning = loaded.thread.stage is not Stage.ADMITTED
+        beginning = thread.stage is not Stage.ADMITTED
         if beginning:
-            await self._database.write(lambda session: threads.admit(session, execution, checkpoint))
+            await self._write(lambda session: threads.admit(session, thread.execution, checkpoint))
         entry = internals.Entry(
             graph=graph,
+            attempt=self._attempt,
             checkpoints=self._checkpoints,
-            store=self._stepper.store if graph.store is None else graph.store,
-            config=config_for(self._thread_id, loaded.options),
+            store=DatabaseStore(self._database, self._attempt.write) if graph.store is None else graph.store,
+            config=config_for(thread.id, loaded.options),
             context=loaded.options.context,
             saved=loaded.saved,
             input=loaded.input,
             answers=self._asked.answers,
-            afresh=beginning or bool(self._asked.answers) or checkpoint == loaded.thread.retried_at,
+            afresh=beginning or bool(self._asked.answers) or checkpoint == thread.retried_at,
             write_custom=self._write_custom,
         )
         async with internals.open_loop(entry) as loop:
-            carrier = Carrier(self._database, entry, loop, self._thread_id)
+            carrier = Carrier(self._database, entry, loop, thread.id)
             await carrier.pick_up()
             await loop.saved()
-            return await self._work(loop, carrier)
+            return await self._do_part(loop) or await self._go_on(loop, carrier)
 
-    async def _work(self, loop: Loop, carrier: Carrier) -> Outcome:
+    async def _do_part(self, loop: Loop) -> Outcome | None:
+        """The tasks that this activity was scheduled for. None if it may go on to close the step."""
         work = self._request.work
         if missing := loop.missing_nodes():
-            raise _node_gone(missing[0])
-        if work and work.checkpoint != loop.checkpoint:
-            self._moved = True  # an earlier attempt closed the step
-        elif work:
+            raise node_gone(missing[0])
+        if work is None:
+            return None
+        self._moved = work.checkpoint != loop.checkpoint  # an earlier attempt closed the step
+        if not self._moved:
             tasks = [task for task in loop.due[work.share :: work.of] if work.task in (None, task.id)]
             if not tasks:
-                raise _node_gone(work.node)
+                raise node_gone(work.node)
             if not work.whole:
                 loop.narrow(tasks)
             if stop := await self._run_tasks(loop, tasks):
                 return stop
-        if work and not work.whole:
-            return Outcome(kind=Kind.DONE)
+        return None if work.whole else Outcome(kind=Kind.DONE)
 
+    async def _go_on(self, loop: Loop, carrier: Carrier) -> Outcome:
         while True:
             if pause := loop.pause():
-                self._ask(loop, "", 0, [Ask(pause.id, pause.where, None)])
+                self._changes.add(questions.ask, loop.checkpoint, "", 0, [Ask(pause.id, pause.where, None)])
                 return Outcome(kind=Kind.STOPPED, awaiting=(pause.id,))
             loop.require_steps_left()
             if not loop.due:
-                result = carrier.storable(loop.output())
-                self._change(threads.keep_result, result)
+                self._changes.add(threads.keep_result, carrier.storable(loop.output()))
                 return Outcome(kind=Kind.COMPLETED)
             if not all(map(loop.is_finished, loop.due)):
                 if not carrier.is_holding and not all(map(internals.is_entry_task, loop.due)):
-                    return _plan(loop, together=carrier.is_needed)
+                    return plan(loop, together=carrier.is_needed)
                 if stop := await self._run_tasks(loop, loop.due):
                     return stop
             loop.close_step()
             carrier.hand_on()
             await loop.saved()
-            self._moved, self._node, self._asked = work is not None, None, StepQuestions({}, {})
+            self._moved, self._node, self._asked = self._request.work is not None, None, StepQuestions({}, {})
 
     async def _run_tasks(self, loop: Loop, tasks: Sequence[PregelTask]) -> Outcome | None:
         """None once all of `tasks` have finished."""
-        limit = asyncio.Semaphore(loop.max_concurrency) if loop.max_concurrency else nullcontext()
+        endings = await TaskRunner(loop, self._asked, self._changes, self._stepper.observe).run(tasks)
+        if failed := [ending for ending in endings if ending.error]:
+            return self._after_errors(failed)
+        if waits := [(each.wait.seconds, each.node or "", str(each.wait)) for each in endings if each.wait]:
+            seconds, node, why = min(waits)
+            self._tell_retry(node, f"{why} in {seconds:.0f} s")
+            return Outcome(kind=Kind.AGAIN, delay=seconds, is_fault=False)
+        awaiting = tuple(ask.id for ending in endings for ask in ending.asks)
+        return Outcome(kind=Kind.STOPPED, awaiting=awaiting) if awaiting else None
 
-        async def limited(task: PregelTask) -> TaskReport:
-            async with limit:
-                return await self._run_task(loop, task)
-
-        if len(tasks) == 1:
-            reports = [await self._run_task(loop, tasks[0])]
-        else:
-            reports = await asyncio.gather(*map(limited, tasks))
-
-        positions = {task.id: position for position, task in enumerate(loop.due)}
-        awaiting: list[str] = []
-        for task, report in zip(tasks, reports, strict=True):
-            if report.error is None:
-                asks = [
-                    Ask(each.id, task.name, each.value, each.response_schema) for each in report.interrupts
-                ]
-                asks += [Ask(pause.id, pause.where, None) for pause in report.pauses]
-                self._ask(loop, task.id, positions[task.id], asks)
-                awaiting += [ask.id for ask in asks]
-        if errors := [
-            (task.name, report) for task, report in zip(tasks, reports, strict=True) if report.error
-        ]:
-            return self._after_errors(errors)
-        return Outcome(kind=Kind.STOPPED, awaiting=tuple(awaiting)) if awaiting else None
-
-    async def _run_task(self, loop: Loop, task: PregelTask) -> TaskReport:
-        if loop.is_finished(task):
-            return TaskReport(())
-        interrupts = loop.asked(task)
-        pauses = [id for id in self._asked.unclosed.get(task.id, ()) if id.startswith(PAUSE_PREFIX)]
-        stopped_at = [each.id for each in interrupts] + pauses
-        if stopped_at and self._asked.answers.keys().isdisjoint(stopped_at):
-            return TaskReport((), interrupts=interrupts, pauses=[internals.Pause(id, "") for id in pauses])
-
-        self._tell(Happened.STARTED, task)
-        report = await loop.run(task)
-        if isinstance(report.error, Unavailable):
-            raise report.error
-        if misfits := {
-            id: error
-            for id, error in report.turned_down.items()
-            if id in self._asked.answers and report.error
-        }:
-            for id, error in misfits.items():
-                self._change(answers.overturn, id, describe(error))
-            report = TaskReport((), interrupts=interrupts)
-        elif not report.error and not loop.is_finished(task) and not self._can_be_answered(report):
-            report.error = Refused(
-                f"Node {task.name!r} stopped in a way that no answer can lift. Ask with "
-                "langgraph.types.interrupt(), in a graph that was not compiled with checkpointer=False."
-            )
-        stopped = report.interrupts or report.pauses
-        self._tell(
-            Happened.FAILED if report.error else Happened.STOPPED if stopped else Happened.FINISHED, task
-        )
-        return report
-
-    def _can_be_answered(self, report: TaskReport) -> bool:
-        ids = [each.id for each in report.interrupts]
-        sound = all(internals.is_interrupt_id(id) and id not in self._asked.answers for id in ids)
-        return sound and bool(ids or report.pauses) and not report.unanswerable
-
-    def _ask(self, loop: Loop, task_id: str, position: int, asks: list[Ask]) -> None:
-        if asks or task_id in self._asked.unclosed:
-            self._change(questions.ask, loop.checkpoint, task_id, position, asks)
-
-    def _after_errors(self, errors: Sequence[tuple[str | None, TaskReport]]) -> Outcome:
-        attempt = 1 if self._moved else self._request.faults + 1
+    def _after_errors(self, endings: Sequence[Ending]) -> Outcome:
+        attempt, most = 1 if self._moved else self._request.faults + 1, self._stepper.settings.max_attempts
         retries = []
-        for node, report in errors:
-            assert report.error is not None
-            fault = passing_fault(report.error, report.governed)
-            if fault is None or attempt >= self._stepper.max_attempts:
-                return self._fail(*_explain(node, report.error, attempt if fault else 1))
-            retries.append((fault.delay(attempt - 1), node or "", describe(report.error)))
+        for ending in endings:
+            assert ending.error is not None
+            fault = passing_fault(ending.error, ending.governed)
+            if fault is None or attempt >= most:
+                return self._fail(*explain(ending.node, ending.error, attempt if fault else 1))
+            retries.append((fault.delay(attempt - 1), ending.node or "", describe(ending.error)))
         delay, node, cause = max(retries)
-        detail = f"{cause}; attempt {attempt + 1} of {self._stepper.max_attempts} in {delay:.0f} s"
-        self._stepper.observe(Progress(self._thread_id, Happened.RETRYING, node, detail=detail))
+        self._tell_retry(node, f"{cause}; attempt {attempt + 1} of {most} in {delay:.0f} s")
         return Outcome(kind=Kind.AGAIN, delay=delay, reason=cause)
 
     def _fail(self, reason: str, error: str) -> Outcome:
-        self._change(threads.keep_error, error)
+        self._changes.add(threads.keep_error, error)
         return Outcome(kind=Kind.FAILED, reason=brief(reason, 1000))
 
-    def _tell(self, what: Happened, task: PregelTask) -> None:
-        if not internals.is_entry_task(task):
-            self._stepper.observe(Progress(self._thread_id, what, task.name, task.id))
+    def _tell_retry(self, node: str, detail: str) -> None:
+        self._stepper.observe(Progress(self._thread.id, Happened.RETRYING, node, detail=detail))
 
     def _write_custom(self, value: Any) -> None:
         try:
             node = get_config()["metadata"]["langgraph_node"]
         except (RuntimeError, KeyError):  # called from a thread of the node's own
             node = self._node
-        self._stepper.observe(Progress(self._thread_id, Happened.CUSTOM, node or "", detail=value))
-
-
-def _plan(loop: Loop, *, together: bool) -> Outcome:
-    """Share out the step's unfinished tasks. Activities are named for their node."""
-    due, limit = loop.due, loop.max_concurrency
-    # Shared activities could not hold a limit between them, so a wide step with one stays whole.
-    shares = 1 if together or (limit and len(due) > MAX_WIDTH) else min(len(due), MAX_WIDTH)
-    work = []
-    for share in range(shares):
-        tasks = due[share::shares]
-        if not all(map(loop.is_finished, tasks)):
-            work.append(
-                Work(
-                    node=brief("+".join(dict.fromkeys(task.name for task in tasks)), 60),
-                    checkpoint=loop.checkpoint,
-                    task=tasks[0].id if len(tasks) == 1 else None,
-                    share=share,
-                    of=shares,
-                    whole=shares == 1,
-                )
-            )
-    return Outcome(kind=Kind.NEXT, next=tuple(work), concurrency=limit)
-
-
-def _node_gone(name: str) -> Refused:
-    return Refused(
-        f"The graph no longer has the node {name!r} where the thread stands. Restore it, then retry."
-    )
-
-
-def _explain(node: str | None, error: Exception, attempts: int) -> tuple[str, str]:
-    """The failure in one line, and in full."""
-    if isinstance(error, BadValue | Refused) and not error.__cause__:
-        reason = f"At node {node!r}: {error}" if node else str(error)
-        return reason, reason
-    tries = f" on each of {attempts} attempts" if attempts > 1 else ""
-    headline = f"Node {node!r} failed{tries}" if node else f"The graph failed{tries}"
-    return f"{headline}: {describe(error)}", f"{headline}:\n{_traceback(error)}"
-
-
-def _traceback(error: Exception) -> str:
-    """Without the frames of Perdure and LangGraph that lead up to the user's own code."""
-    frames = error.__traceback__
-    while frames and frames.tb_next:
-        package = frames.tb_frame.f_globals.get("__name__", "").partition(".")[0]
-        if package not in ("perdure", "langgraph", "langchain_core", "asyncio", "concurrent", "contextlib"):
-            break
-        frames = frames.tb_next
-    return "".join(traceback.format_exception(type(error), error, frames))
+        self._stepper.observe(Progress(self._thread.id, Happened.CUSTOM, node or "", detail=value))

@@ -13,6 +13,7 @@ from typing import Any
 from pydantic import BaseModel, ConfigDict
 
 from perdure._errors import Refused
+from perdure._settings import load_settings
 from perdure._text import brief
 from perdure.graphs.project import FILE_NAME, Project
 
@@ -30,6 +31,8 @@ class Target(BaseModel):
     attribute: str
     import_paths: tuple[Path, ...] = ()
     project: Path | None = None
+    config: Path | None = None
+    """Its perdure.toml. It is remembered, so that a command run from elsewhere drops no protection."""
 
     def load(self) -> Any:
         where = str(self.file or self.module)
@@ -71,7 +74,25 @@ def resolve(specs: Sequence[str], ignore: Collection[str] = ()) -> list[Target]:
     names = [target.name for target in targets]
     if twice := next((name for name in names if names.count(name) > 1), None):
         raise Refused(f"Two graphs are called {twice!r}. Name them, as in NAME=FILE.py:attr.")
-    return targets
+    given = load_settings().config
+    return [t.model_copy(update={"config": find_config(given, t.project, t.file)}) for t in targets]
+
+
+def find_config(setting: Path | None, *beside: Path | None) -> Path | None:
+    """The setting, or else the perdure.toml in this folder, or else the first `beside` one of these files."""
+    if setting:
+        return setting.expanduser().resolve()
+    folders = [Path.cwd(), *(file.parent for file in beside if file)]
+    return next((folder / "perdure.toml" for folder in folders if (folder / "perdure.toml").is_file()), None)
+
+
+def load_reference(reference: str, folder: Path) -> Any:
+    """The object at FILE.py:attr or module:attr, as seen from `folder`."""
+    if ":" not in reference:
+        raise Refused(
+            f"'{brief(reference)}' in perdure.toml names no function. Write FILE.py:name or module:name."
+        )
+    return _parse("", reference, folder, (folder,), None).load()
 
 
 def _in_project(spec: str, here: Project | None) -> tuple[Project | None, list[str]]:

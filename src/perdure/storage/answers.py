@@ -7,17 +7,28 @@ verdict under the thread's row lock, and the other reads it. So a sender needs n
 import json
 import time
 from dataclasses import dataclass
-from enum import StrEnum
+from enum import IntEnum, StrEnum
 from typing import Any
 
+from perdure._approval import Authorization
+from perdure._errors import Refused
 from perdure._status import ENDED, State
-from perdure._text import brief, to_json
-from perdure.storage import questions, threads
+from perdure._text import brief, readable, to_json
+from perdure.storage import decisions, ledger, questions, threads
 from perdure.storage.database import Row, Session
+from perdure.storage.decisions import Vote
+from perdure.storage.decoding import decode
 from perdure.storage.encoding import fingerprint
 from perdure.storage.questions import Question
-from perdure.storage.requests import checked_value
+from perdure.storage.requests import checked_name, checked_value
 from perdure.storage.threads import ThreadRecord
+
+_RULING = {
+    "type": "object",
+    "properties": {"done": {"type": "boolean"}, "receipt": {}},
+    "required": ["done"],
+    "additionalProperties": False,
+}
 
 
 class Ruling(StrEnum):
@@ -32,13 +43,19 @@ class Verdict:
     question_id: str
     ruling: Ruling
     reason: str | None = None
+    settles: bool = False
+    """This answer closed its question. An accepted vote need not."""
 
 
 class Answer:
     """An answer, ready to store. Raises `Refused` if it could not be."""
 
-    def __init__(self, id: str, question_id: str, value: Any, sender: str | None) -> None:
+    def __init__(self, id: str, question_id: str, value: Any, sender: Any, roles: Any = ()) -> None:
         encoded = checked_value("answer", value)
+        if not isinstance(sender, str | None):
+            raise Refused('An answer\'s "by" must be text.')
+        if not isinstance(roles, list | tuple | set | frozenset):
+            raise Refused('An answer\'s "roles" must be a list of names.')
         self.id = id
         self.columns = [
             brief(question_id),
@@ -47,33 +64,74 @@ class Answer:
             fingerprint(value),
             sender and brief(sender),
         ]
+        self.roles = json.dumps(sorted(checked_name("role", role) for role in roles))
+
+
+class _Power(IntEnum):
+    """What the caller of `_judge` may accept."""
+
+    NOTHING = 0
+    UNLESS_AUTHORIZER_IS_NEEDED = 1
+    ANYTHING = 2
 
 
 def submit(session: Session, thread_id: str, answer: Answer, refusal: str | None = None) -> Verdict | None:
     """Record an answer. Returns its verdict, or None if it may win, which only `decide` settles."""
     thread = threads.get(session, thread_id, lock=True)
+    verdict = [refusal and Ruling.REFUSED.value, refusal]
     session.execute(
-        "INSERT INTO perdure_answers VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?) ON CONFLICT DO NOTHING",
-        [thread_id, answer.id, *answer.columns, refusal and Ruling.REFUSED.value, refusal, time.time()],
+        "INSERT INTO perdure_answers VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?) ON CONFLICT DO NOTHING",
+        [thread_id, answer.id, *answer.columns, *verdict, time.time(), answer.roles],
     )
-    return _judge(session, thread, answer.id, may_accept=False)
+    return _judge(session, thread, answer.id, _Power.NOTHING)
 
 
-def decide(session: Session, thread_id: str, answer_id: str) -> Verdict:
-    verdict = _judge(session, threads.get(session, thread_id, lock=True), answer_id, may_accept=True)
+def decide(session: Session, thread_id: str, answer_id: str) -> Verdict | None:
+    """None if only the authorizer's word is lacking. A worker then gets that, and calls `conclude`."""
+    thread = threads.get(session, thread_id, lock=True)
+    return _judge(session, thread, answer_id, _Power.UNLESS_AUTHORIZER_IS_NEEDED)
+
+
+def for_authorizer(session: Session, thread_id: str, answer_id: str) -> Authorization:
+    answer = _find(session, thread_id, answer_id)
+    question, vote = questions.find(session, thread_id, answer["question_id"]), decisions.read_vote(answer)
+    assert question is not None and isinstance(vote, Vote)
+    asked, thread = json.loads(question.value_json), threads.get(session, thread_id)
+    return decisions.authorization(
+        thread, vote.by, vote.roles, asked["action"], asked["arguments"] | vote.edits
+    )
+
+
+def conclude(session: Session, thread_id: str, answer_id: str, objection: str | None) -> Verdict:
+    """Refuse the answer for `objection`, or else let it win if it can. An earlier verdict stands."""
+    thread = threads.get(session, thread_id, lock=True)
+    if objection:
+        session.execute(
+            "UPDATE perdure_answers SET verdict = 'refused', reason = ? "
+            "WHERE thread_id = ? AND id = ? AND verdict IS NULL",
+            [objection, thread_id, answer_id],
+        )
+    verdict = _judge(session, thread, answer_id, _Power.ANYTHING)
     assert verdict is not None
     return verdict
 
 
-def abandon(session: Session, thread_id: str, answer_id: str, reason: str) -> Verdict:
-    """Refuse an answer whose signal could not be sent, unless it arrived after all."""
-    threads.get(session, thread_id, lock=True)
-    session.execute(
-        "UPDATE perdure_answers SET verdict = 'refused', reason = ? "
-        "WHERE thread_id = ? AND id = ? AND verdict IS NULL",
-        [reason, thread_id, answer_id],
+def resolve_afterwards(session: Session, thread_id: str, effect_id: str, answer: Answer) -> None:
+    """A ruling on an effect of a thread that has ended, so that no question is open for it."""
+    submit(session, thread_id, answer, "undecided")
+    row = _find(session, thread_id, answer.id)
+    ruling = decode(row["value"])
+    ledger.resolve(session, effect_id, ruling["done"], ruling.get("receipt"), row["sender"])
+    _record(session, thread_id, answer.id, Verdict(row["question_id"], Ruling.ACCEPTED))
+
+
+def winning_value(session: Session, thread_id: str, question_id: str) -> Any:
+    question = questions.find(session, thread_id, question_id)
+    return (
+        decode(_find(session, thread_id, question.answer_id)["value"])
+        if question and question.answer_id
+        else None
     )
-    return verdict_on(session, thread_id, answer_id)
 
 
 def exists(session: Session, thread_id: str, answer_id: str) -> bool:
@@ -82,9 +140,19 @@ def exists(session: Session, thread_id: str, answer_id: str) -> bool:
     )
 
 
-def verdict_on(session: Session, thread_id: str, answer_id: str) -> Verdict:
-    answer = _find(session, thread_id, answer_id)
-    return Verdict(answer["question_id"], Ruling(answer["verdict"]), answer["reason"])
+def verdict_on(session: Session, thread_id: str, answer_id: str) -> Verdict | None:
+    row = session.rows(
+        "SELECT a.question_id, a.verdict, a.reason, q.answer_id FROM perdure_answers a "
+        "LEFT JOIN perdure_questions q ON q.thread_id = a.thread_id AND q.id = a.question_id "
+        "WHERE a.thread_id = ? AND a.id = ?",
+        [thread_id, answer_id],
+    )[0]
+    settles = row["answer_id"] == answer_id
+    return (
+        Verdict(row["question_id"], Ruling(row["verdict"]), row["reason"], settles)
+        if row["verdict"]
+        else None
+    )
 
 
 def overturn(session: Session, thread_id: str, question_id: str, problem: str) -> None:
@@ -98,30 +166,44 @@ def overturn(session: Session, thread_id: str, question_id: str, problem: str) -
         _set_winner(session, thread_id, question_id, None)
 
 
-def _judge(session: Session, thread: ThreadRecord, answer_id: str, *, may_accept: bool) -> Verdict | None:
+def _judge(session: Session, thread: ThreadRecord, answer_id: str, power: _Power) -> Verdict | None:
+    if verdict := verdict_on(session, thread.id, answer_id):
+        return verdict
     answer = _find(session, thread.id, answer_id)
-    question_id = answer["question_id"]
-    if answer["verdict"]:
-        return verdict_on(session, thread.id, answer_id)
-    question = questions.find(session, thread.id, question_id)
+    question = questions.find(session, thread.id, answer["question_id"])
     if question and question.answer_id:
         verdict = _against_winner(answer, _find(session, thread.id, question.answer_id))
     elif objection := _objection(session, thread, question, answer):
-        verdict = Verdict(question_id, Ruling.REFUSED, objection)
-    elif may_accept:
-        verdict = Verdict(question_id, Ruling.ACCEPTED)
-        _set_winner(session, thread.id, question_id, answer_id)
-        threads.set_state(session, thread.execution, State.RUNNING)
+        verdict = Verdict(answer["question_id"], Ruling.REFUSED, objection)
     else:
-        return None
+        assert question is not None
+        guarded = question.is_approval and json.loads(question.value_json)["needs_authorizer"]
+        if power < (_Power.ANYTHING if guarded else _Power.UNLESS_AUTHORIZER_IS_NEEDED):
+            return None
+        verdict = Verdict(question.id, Ruling.ACCEPTED, settles=_apply(session, thread, question, answer))
+        if verdict.settles:
+            _set_winner(session, thread.id, question.id, answer_id)
+            threads.set_state(session, thread.execution, State.RUNNING)
     _record(session, thread.id, answer_id, verdict)
     return verdict
+
+
+def _apply(session: Session, thread: ThreadRecord, question: Question, answer: Row) -> bool:
+    """False if the question stays open, for more approvers."""
+    if question.is_approval:
+        vote = decisions.read_vote(answer)
+        assert isinstance(vote, Vote)
+        return decisions.count(session, thread.id, question, vote)
+    if question.is_block:
+        ruling, effect_id = decode(answer["value"]), json.loads(question.value_json)["effect"]
+        ledger.resolve(session, effect_id, ruling["done"], ruling.get("receipt"), answer["sender"])
+    return True
 
 
 def _against_winner(answer: Row, winner: Row) -> Verdict:
     if answer["fingerprint"] == winner["fingerprint"]:
         return Verdict(answer["question_id"], Ruling.REPEATED)
-    decided = brief(json.dumps(json.loads(winner["value_json"]), ensure_ascii=False))
+    decided = brief(readable(json.loads(winner["value_json"])))
     reason = (
         f"That question was already answered with {decided} by {winner['sender'] or 'an unnamed sender'}."
     )
@@ -141,6 +223,13 @@ def _objection(session: Session, thread: ThreadRecord, question: Question | None
         return f"Thread {thread.id!r} has no open interrupt '{answer['question_id']}'. {others}"
     if thread.state in ENDED:
         return f"Thread {thread.id!r} is {thread.state}. Retry it first, then answer."
+    if question.is_approval:
+        vote = decisions.read_vote(answer)
+        return vote if isinstance(vote, str) else decisions.objection(question, vote, thread.requester)
+    if question.is_block and (problem := _violation(_RULING, json.loads(answer["value_json"]))):
+        return (
+            f'A blocked effect takes {{"done": true, "receipt": ...}} or {{"done": false}}: {brief(problem)}.'
+        )
     if question.schema is not None and (
         problem := _violation(question.schema, json.loads(answer["value_json"]))
     ):
@@ -172,8 +261,7 @@ def _misfit(problem: str) -> str:
 
 def _find(session: Session, thread_id: str, answer_id: str) -> Row:
     return session.rows(
-        "SELECT question_id, value_json, fingerprint, sender, verdict, reason FROM perdure_answers "
-        "WHERE thread_id = ? AND id = ?",
+        "SELECT * FROM perdure_answers WHERE thread_id = ? AND id = ?",
         [thread_id, answer_id],
     )[0]
 

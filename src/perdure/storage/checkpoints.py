@@ -20,8 +20,9 @@ from langgraph.checkpoint.base import (
 )
 
 from perdure._errors import BadValue
+from perdure._halts import Halt
 from perdure._text import is_storable
-from perdure.storage.database import Database, Session
+from perdure.storage.database import Database, Session, Writer
 from perdure.storage.decoding import Decoder, find_lost
 from perdure.storage.encoding import encode
 
@@ -41,7 +42,8 @@ _FIELD_NAMES = {
 class Checkpoints(BaseCheckpointSaver[str]):
     """Made anew for each activity. It works from sync and async nodes alike."""
 
-    def __init__(self, database: Database) -> None:
+    def __init__(self, database: Database, write: Writer | None = None) -> None:
+        self._write = write or database.write_sync
         self._serde = _Serde()
         self.serde = self._serde
         self._database = database
@@ -135,7 +137,7 @@ class Checkpoints(BaseCheckpointSaver[str]):
         metadata: CheckpointMetadata,
         new_versions: ChannelVersions,
     ) -> RunnableConfig:
-        self._database.write_sync(self._checkpoint_change(config, checkpoint, metadata, new_versions))
+        self._write(self._checkpoint_change(config, checkpoint, metadata, new_versions))
         return _address(config, checkpoint["id"])
 
     async def aput(
@@ -151,7 +153,7 @@ class Checkpoints(BaseCheckpointSaver[str]):
     def put_writes(
         self, config: RunnableConfig, writes: Sequence[tuple[str, Any]], task_id: str, task_path: str = ""
     ) -> None:
-        self._database.write_sync(self._writes_change(config, writes, task_id, task_path))
+        self._write(self._writes_change(config, writes, task_id, task_path))
 
     async def aput_writes(
         self, config: RunnableConfig, writes: Sequence[tuple[str, Any]], task_id: str, task_path: str = ""
@@ -159,7 +161,7 @@ class Checkpoints(BaseCheckpointSaver[str]):
         await self._commit(self._writes_change(config, writes, task_id, task_path))
 
     def delete_thread(self, thread_id: str) -> None:
-        self._database.write_sync(lambda session: session.saver(self._serde).delete_thread(thread_id))
+        self._write(lambda session: session.saver(self._serde).delete_thread(thread_id))
 
     async def adelete_thread(self, thread_id: str) -> None:
         await self._database.offload(lambda: self.delete_thread(thread_id))
@@ -212,12 +214,14 @@ class Checkpoints(BaseCheckpointSaver[str]):
     async def _commit_batch(self, batch: Sequence[tuple[Change, asyncio.Future[None]]]) -> None:
         changes, self._riders = [*self._riders, *(change for change, _ in batch)], []
         try:
-            await self._database.write(lambda session: [change(session) for change in changes])
+            await self._database.offload(
+                lambda: self._write(lambda session: [each(session) for each in changes])
+            )
         except asyncio.CancelledError:
             for _, done in batch:
                 done.cancel()
             raise
-        except Exception as error:
+        except (Exception, Halt) as error:
             for item in batch:
                 if isinstance(error, BadValue) and len(batch) > 1:
                     await self._commit_batch([item])  # one task's bad value must not undo its siblings

@@ -10,7 +10,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any, Protocol, TypeVar
 
 from perdure._errors import Unavailable
 
@@ -67,6 +67,12 @@ class Session(ABC):
     @abstractmethod
     def set_up_langgraph(self) -> None:
         """Run LangGraph's own migrations."""
+
+
+class Writer(Protocol):
+    """Runs a change in one transaction, as `Database.write_sync` does, perhaps behind a lease."""
+
+    def __call__(self, change: Callable[[Session], T]) -> T: ...
 
 
 class Database(ABC):

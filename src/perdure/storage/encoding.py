@@ -11,6 +11,7 @@ import dataclasses
 import hashlib
 import re
 import sys
+import unicodedata
 from collections import defaultdict, deque
 from collections.abc import Callable
 from datetime import date, datetime, time, timedelta, timezone
@@ -57,14 +58,14 @@ def encode(value: Any) -> bytes:
     return _Encoder(sort=False).pack(value)
 
 
-def fingerprint(value: Any) -> str:
-    """A hash that equal values share, whatever the order of their keys."""
-    return hashlib.sha256(_Encoder(sort=True).pack(value)).hexdigest()
+def fingerprint(value: Any, *, normalise: bool = False) -> str:
+    """A hash that equal values share, whatever the order of their keys or, if asked, their Unicode form."""
+    return hashlib.sha256(_Encoder(sort=True, normalise=normalise).pack(value)).hexdigest()
 
 
 class _Encoder:
-    def __init__(self, *, sort: bool) -> None:
-        self._sort = sort
+    def __init__(self, *, sort: bool, normalise: bool = False) -> None:
+        self._sort, self._normalise = sort, normalise
 
     def pack(self, value: Any) -> bytes:
         try:
@@ -76,6 +77,7 @@ class _Encoder:
         """`value` as what msgpack holds natively, with extensions for the rest."""
         cls = type(value)
         if cls is str:
+            value = unicodedata.normalize("NFC", value) if self._normalise else value
             if _is_utf8(value):
                 return value
             raw = value.encode("utf-8", "surrogatepass")
@@ -90,7 +92,7 @@ class _Encoder:
             items = (
                 sorted(value.items(), key=lambda item: self.pack(item[0])) if self._sort else value.items()
             )
-            if all(type(key) is str and _is_utf8(key) for key in value):
+            if not self._normalise and all(type(key) is str and _is_utf8(key) for key in value):
                 return {key: self._lower(item) for key, item in items}
             return self._extension(ONE_ARGUMENT, dict, [list(item) for item in items])
         return self._object(value, cls)

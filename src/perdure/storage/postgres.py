@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
 import psycopg
@@ -23,8 +23,21 @@ _Connection = psycopg.Connection[DictRow]
 _MIGRATION_LOCK = int.from_bytes(b"perdure")
 
 
+_APPLICATION = "perdure"
+
+# A worker frozen inside a transaction keeps its locks. Whoever waits for a lock ends such sessions, and
+# tries again. The server's own idle timeout would miss one that froze half-way through a statement.
+_END_STALLED = """
+SELECT pg_terminate_backend(pid) FROM pg_stat_activity
+WHERE application_name = %s AND datname = current_database() AND usename = current_user
+  AND backend_xid IS NOT NULL AND wait_event_type = 'Client'
+  AND state_change < clock_timestamp() - make_interval(secs => %s)
+"""
+
+
 class Postgres(Database):
-    def __init__(self, url: str, pool_size: int) -> None:
+    def __init__(self, url: str, pool_size: int, lease_seconds: float) -> None:
+        self._stall_seconds = lease_seconds / 2
         try:
             given = conninfo_to_dict(url)
         except psycopg.Error:
@@ -38,6 +51,7 @@ class Postgres(Database):
         )
         options: dict[str, Any] = {
             "autocommit": True,
+            "application_name": _APPLICATION,
             "row_factory": dict_row,
             # Prepared statements do not survive a pooler in transaction mode.
             "prepare_threshold": None,
@@ -78,7 +92,11 @@ class Postgres(Database):
     @contextmanager
     def _session(self) -> Iterator[Session]:
         with self._pool.connection() as connection:
-            yield _Session(connection)
+            try:
+                yield _Session(connection)
+            except psycopg.errors.LockNotAvailable:
+                connection.execute(_END_STALLED, [_APPLICATION, self._stall_seconds])
+                raise
 
     def _is_outage(self, error: Exception) -> bool:
         # Class 54 is "program limit exceeded", which no wait will cure.
@@ -103,8 +121,11 @@ class _Session(Session):
     def has_table(self, name: str) -> bool:
         return self.row("SELECT 1 WHERE to_regclass(?) IS NOT NULL", [name]) is not None
 
-    def transaction(self) -> AbstractContextManager[object]:
-        return self._connection.transaction()
+    @contextmanager
+    def transaction(self) -> Iterator[None]:
+        with self._connection.transaction():
+            self._connection.execute("SET LOCAL lock_timeout = '500ms'")
+            yield
 
     @contextmanager
     def migration_lock(self) -> Iterator[None]:

@@ -6,7 +6,7 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from perdure._messages import PAUSE_PREFIX
+from perdure._messages import APPROVAL_PREFIX, BLOCK_PREFIX, PAUSE_PREFIX
 from perdure._text import brief, to_json
 from perdure.storage.database import Row, Session
 from perdure.storage.decoding import decode
@@ -37,6 +37,14 @@ class Question:
     @property
     def is_pause(self) -> bool:
         return self.id.startswith(PAUSE_PREFIX)
+
+    @property
+    def is_approval(self) -> bool:
+        return self.id.startswith(APPROVAL_PREFIX)
+
+    @property
+    def is_block(self) -> bool:
+        return self.id.startswith(BLOCK_PREFIX)
 
 
 @dataclass(frozen=True)

@@ -32,7 +32,10 @@ class Options:
 class Request:
     """A request to start a thread. Raises `Refused` if it could not be stored."""
 
-    def __init__(self, thread: str, graph: str, input: Any, context: Any, config: Any) -> None:
+    def __init__(
+        self, thread: str, graph: str, input: Any, context: Any, config: Any, by: Any = None
+    ) -> None:
+        self.by = None if by is None else checked_name("requester's name", by)
         self.thread = checked_name("thread id", thread)
         self.graph = checked_name("graph name", graph)
         self.input = input

@@ -15,7 +15,7 @@ def open_database(settings: Settings) -> Database:
     if settings.database_url:
         from perdure.storage.postgres import Postgres
 
-        database = Postgres(settings.database_url, settings.pool_size)
+        database = Postgres(settings.database_url, settings.pool_size, settings.lease_seconds)
     else:
         from perdure.storage.sqlite import Sqlite
 

@@ -18,7 +18,7 @@ def read_status(session: Session, thread: ThreadRecord, typed: bool) -> Status:
     """`typed` restores questions' Python types where it can, which may import the user's modules."""
     asked = [] if thread.state in ENDED else questions.unanswered(session, thread.id)
     state, reason = thread.state, thread.reason
-    if not asked and state in (State.WAITING, State.PAUSED):
+    if not asked and state in (State.WAITING, State.PAUSED, State.BLOCKED):
         state, reason = State.RUNNING, None  # answered since `thread` was read
     return Status(
         id=thread.id,
@@ -26,9 +26,15 @@ def read_status(session: Session, thread: ThreadRecord, typed: bool) -> Status:
         state=state,
         reason=reason,
         interrupts=[
-            Interrupt(id=each.id, value=_value(each, typed), node=each.node, response_schema=each.schema)
+            Interrupt(
+                id=each.id,
+                is_approval=each.is_approval,
+                value=_value(each, typed),
+                node=each.node,
+                response_schema=each.schema,
+            )
             for each in asked
-            if not each.is_pause
+            if not each.is_pause and not each.is_block
         ],
         result=threads.read_json(session, thread.id, "result") if state is State.COMPLETED else None,
         error=(threads.read_json(session, thread.id, "error") or reason) if state is State.FAILED else None,

@@ -8,7 +8,7 @@ from langgraph.store.base import BaseStore, Op, PutOp, Result
 
 from perdure._errors import BadValue
 from perdure._text import is_storable
-from perdure.storage.database import Database
+from perdure.storage.database import Database, Writer
 
 
 class DatabaseStore(BaseStore):
@@ -16,8 +16,8 @@ class DatabaseStore(BaseStore):
 
     supports_ttl = True
 
-    def __init__(self, database: Database) -> None:
-        self._database = database
+    def __init__(self, database: Database, write: Writer | None = None) -> None:
+        self._database, self._write = database, write or database.write_sync
 
     def batch(self, ops: Iterable[Op]) -> list[Result]:
         batch = list(ops)
@@ -27,7 +27,7 @@ class DatabaseStore(BaseStore):
                     f"The Store item {op.key!r} holds NUL, a lone surrogate, NaN or infinity, which the "
                     "Store's JSON cannot keep. Encode that value as text first."
                 )
-        return self._database.write_sync(lambda session: session.store().batch(batch))
+        return self._write(lambda session: session.store().batch(batch))
 
     async def abatch(self, ops: Iterable[Op]) -> list[Result]:
         return await self._database.offload(lambda: self.batch(ops))

@@ -44,11 +44,12 @@ class ThreadRecord:
     reason: str | None
     created_at: float
     updated_at: float
+    requester: str | None
 
 
 _COLUMNS = (
     "id, graph, task_queue, source_json, fingerprint, execution, stage, retried_at, state, reason, "
-    "created_at, updated_at"
+    "created_at, updated_at, requester"
 )
 
 
@@ -105,8 +106,8 @@ def register(
         ]
         if session.execute(
             f"INSERT INTO perdure_threads ({_COLUMNS}, options) "
-            "VALUES (?, ?, ?, ?, ?, ?, ?, NULL, 'running', NULL, ?, ?, ?) ON CONFLICT DO NOTHING",
-            [*identity, execution, stage.value, now, now, request.encoded_options],
+            "VALUES (?, ?, ?, ?, ?, ?, ?, NULL, 'running', NULL, ?, ?, ?, ?) ON CONFLICT DO NOTHING",
+            [*identity, execution, stage.value, now, now, request.by, request.encoded_options],
         ):
             _keep(session, request.thread, "input", request.encoded_input, None)
         thread = get(session, request.thread)
@@ -148,6 +149,7 @@ def end(session: Session, execution: Execution, state: State, reason: str | None
     if live(session, execution, lock=True):
         set_state(session, execution, state, reason)
         untracked.drop(session, execution.thread)
+        session.execute("DELETE FROM perdure_leases WHERE thread_id = ?", [execution.thread])
         if state is State.COMPLETED:
             questions.close_all_but(session, execution.thread, ())
 
@@ -226,4 +228,5 @@ def _record(row: Row) -> ThreadRecord:
         reason=row["reason"],
         created_at=row["created_at"],
         updated_at=row["updated_at"],
+        requester=row["requester"],
     )

@@ -1,0 +1,40 @@
+"""Calling a user's function, sync or async, from blocking code."""
+
+import asyncio
+import contextvars
+import inspect
+import threading
+from collections.abc import Awaitable, Callable
+from concurrent.futures import Future
+from typing import Any
+
+
+def call_back(
+    function: Callable[[Any], Any], argument: Any, loop: asyncio.AbstractEventLoop, seconds: float
+) -> Any:
+    """Raises `TimeoutError` after `seconds`. A coroutine runs on `loop`, unless the caller is blocking it."""
+    try:
+        is_blocking_it = asyncio.get_running_loop() is loop
+    except RuntimeError:
+        is_blocking_it = False
+    outcome: Future[Any] = Future()
+
+    async def finish(pending: Awaitable[Any]) -> Any:
+        return await asyncio.wait_for(pending, seconds)
+
+    def run() -> None:
+        try:
+            value = function(argument)
+            if inspect.isawaitable(value):
+                rest = finish(value)
+                value = (
+                    asyncio.run(rest)
+                    if is_blocking_it
+                    else asyncio.run_coroutine_threadsafe(rest, loop).result()
+                )
+            outcome.set_result(value)
+        except BaseException as error:
+            outcome.set_exception(error)
+
+    threading.Thread(target=contextvars.Context().run, args=[run], daemon=True).start()
+    return outcome.result(seconds)

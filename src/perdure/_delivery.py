@@ -1,0 +1,103 @@
+"""Getting a client's answer to its thread, and the verdict back."""
+
+import asyncio
+import time
+import uuid
+from collections.abc import AsyncIterator, Collection
+from dataclasses import dataclass
+from typing import Any
+
+from perdure._backend import Backend
+from perdure._errors import PerdureError, Refused, Unavailable
+from perdure._executions import Executions
+from perdure._messages import graph_queue
+from perdure._status import State
+from perdure.storage import answers, questions, threads
+from perdure.storage.answers import Answer, Ruling, Verdict
+from perdure.storage.database import Session
+from perdure.storage.threads import ThreadRecord
+
+WORKER_SECONDS = 3
+"""How long to wait for a check that only a worker, with the graph's code, can make."""
+AUTHORIZER_WAIT_SECONDS = 15
+
+
+@dataclass(frozen=True)
+class Delivery:
+    backend: Backend
+    executions: Executions
+    thread_id: str
+
+    async def send(
+        self, signal: str, question_id: str, value: Any, by: str | None, roles: Collection[str] = ()
+    ) -> None:
+        """Store, signal, then decide. In this order an accepted answer always wakes the workflow."""
+        answer, database = Answer(uuid.uuid4().hex, question_id, value, by, roles), self.backend.database
+        verdict = await database.write(lambda session: answers.submit(session, self.thread_id, answer))
+        if verdict is None:
+            try:
+                verdict = await self._signal_and_decide(signal, answer)
+            except PerdureError as error:
+                reason = str(error)  # the answer is refused for this, unless it got through after all
+                verdict = await database.write(
+                    lambda s: answers.conclude(s, self.thread_id, answer.id, reason)
+                )
+                if verdict.reason == reason:
+                    raise
+        if verdict.settles:
+            verdict = await self._await_validation(answer, verdict)
+        if verdict.ruling is Ruling.REFUSED:
+            raise Refused(verdict.reason or "Refused.")
+
+    async def _signal_and_decide(self, signal: str, answer: Answer) -> Verdict:
+        database = self.backend.database
+        if not await self.executions.signal(self.thread_id, signal, {"answer_id": answer.id}):
+            await self.executions.verified(await self._record())
+            raise Refused(
+                f"Thread {self.thread_id!r} has no open workflow in Temporal. Check the TEMPORAL_* settings; "
+                "if they are right, retry the thread and answer again."
+            )
+        if verdict := await database.write(
+            lambda session: answers.decide(session, self.thread_id, answer.id)
+        ):
+            return verdict
+        async for _ in polling(AUTHORIZER_WAIT_SECONDS):
+            if verdict := await database.read(
+                lambda session: answers.verdict_on(session, self.thread_id, answer.id)
+            ):
+                return verdict
+        raise Unavailable(
+            "No worker is up to ask the authorizer, so the answer was not taken. Start one first."
+        )
+
+    async def _await_validation(self, answer: Answer, verdict: Verdict) -> Verdict:
+        """A response_schema's own validators run in the node, which may still turn the answer down."""
+
+        def look(session: Session) -> tuple[bool, Verdict]:
+            question = questions.find(session, self.thread_id, verdict.question_id)
+            pending = question and question.schema is not None and not question.closed
+            running = threads.get(session, self.thread_id).state is State.RUNNING
+            return bool(pending and running), answers.verdict_on(
+                session, self.thread_id, answer.id
+            ) or verdict
+
+        pending, latest = await self.backend.database.read(look)
+        if pending:
+            record = await self._record()
+            if await self.backend.is_served(graph_queue(record.task_queue, record.graph)):
+                async for _ in polling(WORKER_SECONDS):
+                    pending, latest = await self.backend.database.read(look)
+                    if not pending or latest.ruling is Ruling.REFUSED:
+                        break
+        return latest
+
+    async def _record(self) -> ThreadRecord:
+        return await self.backend.database.read(lambda session: threads.get(session, self.thread_id))
+
+
+async def polling(seconds: float = float("inf")) -> AsyncIterator[None]:
+    """Ticks ever more slowly, so that the last pause adds about a twentieth to the wait."""
+    began = time.monotonic()
+    while (waited := time.monotonic() - began) < seconds:
+        yield
+        await asyncio.sleep(min(max(waited / 20, 0.01), 0.25))

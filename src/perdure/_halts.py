@@ -1,0 +1,33 @@
+"""Stopping a task from inside a user's code.
+
+These are not `Exception`s, so that no `except Exception`, ToolNode or RetryPolicy can take one for an
+error of the user's and carry on. A task that swallows one all the same has its result thrown away.
+"""
+
+
+class Halt(BaseException):
+    """The task stops here, and will run again from its first line."""
+
+
+class Wait(Halt):
+    """Run it again after a Temporal timer."""
+
+    def __init__(self, seconds: float, why: str) -> None:
+        super().__init__(why)
+        self.seconds = seconds
+
+
+class Hold(Halt):
+    """Run it again once a person has answered this question."""
+
+    def __init__(self, question_id: str, value: object) -> None:
+        super().__init__(question_id)
+        self.question_id, self.value = question_id, value
+
+
+class Abort(Halt):
+    """This attempt cannot go on. Temporal will make another."""
+
+
+class LeaseLost(Abort):
+    """A later attempt has the task, or the thread has ended."""

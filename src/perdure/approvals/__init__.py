@@ -1,0 +1,1 @@
+"""Approvals: asking for a grant, checking it, and signed answers. Private."""

@@ -1,0 +1,29 @@
+"""Named points at which a worker can be made to crash, to show that nothing is doubled or lost."""
+
+import os
+import signal
+from collections.abc import Callable
+from enum import StrEnum
+
+
+class Point(StrEnum):
+    BEFORE_INTENT = "before_intent"
+    AFTER_INTENT = "after_intent"
+    AFTER_CALL = "after_call"
+    AFTER_RECEIPT = "after_receipt"
+    BEFORE_CHECKPOINT = "before_checkpoint"
+    AFTER_CHECKPOINT = "after_checkpoint"
+
+
+CrashHook = Callable[[Point, str], None]
+"""Gets each point, with the effect's or node's name. Raising `Abort` ends the attempt as a crash would."""
+
+
+def real_crash(wanted: str | None) -> CrashHook:
+    """For PERDURE_CRASH_AT, which is POINT or POINT:NAME: SIGKILL this process when it gets there."""
+
+    def reach(point: Point, name: str) -> None:
+        if wanted in (point.value, f"{point.value}:{name}"):
+            os.kill(os.getpid(), signal.SIGKILL)
+
+    return reach

@@ -1,0 +1,187 @@
+"""`@perdure.effect` and `perdure.idempotency_key()`."""
+
+import dataclasses
+import functools
+import inspect
+import typing
+import uuid
+from collections.abc import Callable, Collection
+from contextlib import AbstractContextManager
+from typing import Any, TypeVar, overload
+
+from pydantic import TypeAdapter
+
+from perdure._approval import Approval
+from perdure._errors import Refused
+from perdure.effects.declaration import DEADLINE_SECONDS, SETTLE_SECONDS, Declaration
+from perdure.effects.performing import Call, aperform, perform
+from perdure.effects.scope import Scope, being, digest, here
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+_FRAMEWORK = {"BaseCallbackManager", "BaseStore", "Runtime", "ToolRuntime"}
+
+
+@overload
+def effect(function: F, /) -> F: ...
+
+
+@overload
+def effect(
+    *,
+    lookup: Callable[[str], Any] | None = ...,
+    idempotent: bool = ...,
+    settle: float = ...,
+    deadline: float = ...,
+    key: str | Callable[..., str] | None = ...,
+    approval: Approval | bool = ...,
+    preview: str | Callable[..., str] | None = ...,
+    name: str | None = ...,
+    ignore: Collection[str] = ...,
+) -> Callable[[F], F]: ...
+
+
+def effect(
+    function: Any = None,
+    /,
+    *,
+    lookup: Callable[[str], Any] | None = None,
+    idempotent: bool = False,
+    settle: float = SETTLE_SECONDS,
+    deadline: float = DEADLINE_SECONDS,
+    key: str | Callable[..., str] | None = None,
+    approval: Approval | bool = False,
+    preview: str | Callable[..., str] | None = None,
+    name: str | None = None,
+    ignore: Collection[str] = (),
+) -> Any:
+    """Mark a function, sync or async, as doing something to the outside world that must happen once.
+
+    Its intent is recorded before the call, and what it returns afterwards. When its node runs again, it
+    returns that receipt. If the outcome is in doubt, Perdure asks `lookup`, sends again if `idempotent`,
+    or else blocks the thread for a person. Outside Perdure it simply calls through.
+
+    Args:
+        lookup: Takes the key, and returns `Done(receipt)`, `Pending()`, `Absent()` or `Unknown()`.
+        idempotent: The service honours `idempotency_key()`, so sending again is safe.
+        settle: The seconds for which it must stay `Absent` before it is sent again.
+        deadline: The seconds for which it may stay `Pending` before a person is asked.
+        key: A business key, which holds across threads: a template such as "order-{order_id}", or a
+            function of the effect's arguments, by name.
+        approval: True or an `Approval`: it runs only under a grant for exactly these arguments.
+        preview: What the approver is shown. A template or a function, as for `key`.
+        name: Its name in the ledger, and a part of its key. By default, the function's.
+        ignore: Arguments to leave out of the record and the fingerprint, such as a client.
+    """
+
+    def decorate(function: Any) -> Any:
+        if not (inspect.isfunction(function) or inspect.ismethod(function)) or _is_generator(function):
+            raise Refused(
+                "@perdure.effect takes a plain sync or async function. Put it under @tool or @task."
+            )
+        declared = Declaration(
+            name=name or function.__name__,
+            key=key,
+            idempotent=idempotent,
+            lookup=lookup,
+            settle=settle,
+            deadline=deadline,
+            approval=approval if isinstance(approval, Approval) else Approval() if approval else None,
+            preview=preview,
+        )
+        return _wrap(function, declared, ignore)
+
+    return decorate if function is None else decorate(function)
+
+
+def idempotency_key(label: str | None = None) -> str:
+    """A key that is the same on every run of this effect or, outside one, of this node or tool call.
+
+    A `label` gives another key, for a second request from the same place. Outside Perdure, and outside an
+    effect, each key is random.
+    """
+    place = here()
+    if place.key is not None:
+        key = place.key
+    elif place.scope is not None:
+        key = digest(place.scope.place, place.tool_call)
+    else:
+        key = uuid.uuid4().hex
+    return key if label is None else digest(key, label)
+
+
+def _wrap(function: Any, declared: Declaration, ignore: Collection[str]) -> Any:
+    signature = inspect.signature(function)
+    if unknown := [name for name in ignore if name not in signature.parameters]:
+        raise Refused(
+            f"Effect {declared.name!r} has no argument {unknown[0]!r} to ignore. Give a list of names."
+        )
+
+    @functools.wraps(function)
+    def blocking(*args: Any, **kwargs: Any) -> Any:
+        bound = _Bound(function, signature.bind(*args, **kwargs), ignore)
+        if scope := here().scope:
+            return perform(bound.as_call(declared, scope), bound.run)
+        with _outside(declared, bound):
+            return bound.run({})
+
+    @functools.wraps(function)
+    async def awaited(*args: Any, **kwargs: Any) -> Any:
+        bound = _Bound(function, signature.bind(*args, **kwargs), ignore)
+        if scope := here().scope:
+            return await aperform(bound.as_call(declared, scope), bound.run)
+        with _outside(declared, bound):
+            return await bound.run({})
+
+    return awaited if inspect.iscoroutinefunction(function) else blocking
+
+
+def _outside(declared: Declaration, bound: "_Bound") -> AbstractContextManager[None]:
+    if declared.approval:
+        raise Refused(f"Effect {declared.name!r} needs an approval, so it runs only under Perdure.")
+    return being(dataclasses.replace(here(), key=declared.business_key(bound.recorded) or uuid.uuid4().hex))
+
+
+class _Bound:
+    """The function with one call's arguments."""
+
+    def __init__(self, function: Any, bound: inspect.BoundArguments, ignore: Collection[str]) -> None:
+        bound.apply_defaults()
+        self._function, self._bound = function, bound
+        self.recorded = {
+            name: value
+            for name, value in bound.arguments.items()
+            if name not in ignore and name not in ("self", "cls") and not _is_injected(name, value)
+        }
+
+    def as_call(self, declared: Declaration, scope: Scope) -> Call:
+        return Call(declared, scope, self.recorded, self._revise)
+
+    def run(self, edits: dict[str, Any]) -> Any:
+        self._bound.arguments.update(edits)
+        return self._function(*self._bound.args, **self._bound.kwargs)
+
+    def _revise(self, edits: dict[str, Any]) -> dict[str, Any]:
+        try:
+            hints = typing.get_type_hints(self._function, include_extras=True) if edits else {}
+        except NameError:
+            hints = {}
+        return {name: conform(value, hints.get(name), self.recorded[name]) for name, value in edits.items()}
+
+
+def conform(value: Any, hint: Any, original: Any) -> Any:
+    """An edited value as the argument's declared type or, failing that, as the type that it had."""
+    return TypeAdapter(hint or (Any if original is None else type(original))).validate_python(value)
+
+
+def _is_injected(name: str, value: Any) -> bool:
+    """Whether LangGraph or LangChain supplied this argument. Those differ from run to run."""
+    if isinstance(value, dict):
+        return "configurable" in value and "recursion_limit" in value
+    return (name == "writer" and callable(value)) or any(
+        c.__name__ in _FRAMEWORK for c in type(value).__mro__
+    )
+
+
+def _is_generator(function: Any) -> bool:
+    return inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function)

@@ -1,0 +1,162 @@
+"""Where an effect is called from: which attempt, which task, and what that task has called so far."""
+
+import asyncio
+import hashlib
+import json
+import threading
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
+
+from perdure._errors import Unavailable
+from perdure._halts import Abort, Halt
+from perdure.approvals.authority import Authority
+from perdure.effects.crashes import CrashHook, Point
+from perdure.effects.declaration import Declaration
+from perdure.storage.database import Database, Session
+from perdure.storage.leases import Lease
+from perdure.storage.ledger import Entry
+from perdure.storage.threads import ThreadRecord
+
+T = TypeVar("T")
+H = TypeVar("H", bound=Halt)
+
+
+def digest(*parts: object) -> str:
+    """Keys are made from this, so it must never change."""
+    return hashlib.sha256(json.dumps(parts).encode()).hexdigest()[:32]
+
+
+@dataclass(eq=False)
+class Attempt:
+    """What one activity attempt lends to the effects that are called in it."""
+
+    database: Database
+    lease: Lease
+    thread: ThreadRecord
+    authority: Authority
+    protected_nodes: Mapping[str, Declaration]
+    protected_tools: Mapping[str, Declaration]
+    clock: Callable[[], float]
+    lease_seconds: float
+    max_attempts: int
+    crash: CrashHook
+    ended: Abort | None = None
+    """Set once this attempt may start no more effects."""
+    crashed: Abort | None = None
+    in_flight: set[object] = field(default_factory=set)
+
+    def write(self, change: Callable[[Session], T]) -> T:
+        """A fenced transaction. Blocks."""
+
+        def fenced(session: Session) -> T:
+            if self.crashed:
+                raise self.crashed
+            self.lease.check(session)
+            return change(session)
+
+        try:
+            return self.database.write_sync(fenced)
+        except Unavailable as error:
+            raise Abort(str(error)) from error
+
+    def reach(self, point: Point, name: str) -> None:
+        try:
+            self.crash(point, name)
+        except Abort as crash:
+            self.crashed = self.ended = crash
+            raise
+
+
+@dataclass(eq=False)
+class Scope:
+    """One run of one task, at any depth. A retry gets a new scope with the same `place`."""
+
+    attempt: Attempt
+    place: str
+    node: str
+    parent: "Scope | None"
+    halts: list[Halt]
+    """Shared by all the scopes of one top-level task, as `in_flight` is."""
+    in_flight: set[object]
+    halted: Halt | None = None
+    closed: bool = False
+    lock: threading.Condition = field(default_factory=threading.Condition)
+    unclaimed: dict[str, list[Entry]] = field(default_factory=dict)
+    """By effect name: the calls of earlier runs that this run has not made again yet."""
+    counts: Counter[str] = field(default_factory=Counter)
+    failures: list[str] = field(default_factory=list)
+    """Entries that were not done, and were raised into this task."""
+
+    def next_number(self, kind: str) -> int:
+        with self.lock:
+            self.counts[kind] += 1
+            return self.counts[kind] - 1
+
+    def halt(self, halt: H) -> H:
+        """Mark this task and its callers, so that none of their results is kept."""
+        if halt not in self.halts:
+            self.halts.append(halt)
+        scope: Scope | None = self
+        while scope is not None:
+            scope.halted, scope = scope.halted or halt, scope.parent
+        return halt
+
+
+async def drain(in_flight: set[object]) -> None:
+    """Wait for effects that are under way, so that their receipts are kept."""
+    while in_flight:
+        await asyncio.sleep(0.01)
+
+
+@dataclass(frozen=True)
+class Here:
+    scope: Scope | None = None
+    tool_call: str | None = None
+    key: str | None = None
+    """Inside an effect: its key."""
+
+
+_here: ContextVar[Here] = ContextVar("perdure_here")
+
+
+def here() -> Here:
+    return _here.get(None) or getattr(threading.current_thread(), "_perdure_here", None) or Here()
+
+
+@contextmanager
+def being(place: Here) -> Iterator[None]:
+    token = _here.set(place)
+    try:
+        yield
+    finally:
+        _here.reset(token)
+
+
+def follow_into_threads() -> None:
+    """Let a node's own threads know their task. Otherwise an effect in one would run unrecorded."""
+    submit, start = ThreadPoolExecutor.submit, threading.Thread.start
+
+    def submit_here(self: ThreadPoolExecutor, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+        place = here()
+        if place.scope is None:
+            return submit(self, function, *args, **kwargs)
+
+        def run() -> Any:
+            with being(place):
+                return function(*args, **kwargs)
+
+        with being(Here()):  # a pool's threads outlive the task that first needed them
+            return submit(self, run)
+
+    def start_here(self: threading.Thread) -> None:
+        if (place := here()).scope is not None:
+            self._perdure_here = place  # type: ignore[attr-defined]
+        start(self)
+
+    ThreadPoolExecutor.submit = submit_here  # type: ignore[method-assign, assignment]
+    threading.Thread.start = start_here  # type: ignore[method-assign]

@@ -1,0 +1,202 @@
+"""The approval record: votes on a guarded effect, and the grant or rejection that they add up to."""
+
+import json
+import time
+import unicodedata
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from perdure._approval import Approval, Authorization
+from perdure._shape import kind_of
+from perdure._text import brief, jsonable
+from perdure.storage.database import Row, Session
+from perdure.storage.decoding import decode
+from perdure.storage.encoding import encode, fingerprint
+from perdure.storage.questions import Question
+from perdure.storage.threads import ThreadRecord
+
+_FORMS = (
+    '{"decision": "approve"}, {"decision": "reject", "reason": "..."} '
+    'or {"decision": "edit", "arguments": {...}}'
+)
+
+
+@dataclass(frozen=True)
+class Vote:
+    by: str
+    roles: tuple[str, ...]
+    approves: bool
+    edits: dict[str, Any]
+    reason: str | None
+    at: float
+
+
+@dataclass(frozen=True)
+class Decision:
+    id: str
+    approved: bool
+    edits: dict[str, Any]
+    deciders: list[tuple[str, list[str]]]
+    """Names, with their roles."""
+    reason: str | None
+    expires_at: float
+    needs_authorizer: bool
+
+
+def read_vote(answer: Row) -> Vote | str:
+    """The vote in an answer's row, or why it is none."""
+    value = decode(answer["value"])
+    value = {"decision": value} if isinstance(value, str) else value
+    decision = value.get("decision") if isinstance(value, dict) else None
+    allowed = {"approve": {"reason"}, "reject": {"reason"}, "edit": {"reason", "arguments"}}
+    if (
+        not isinstance(decision, str)
+        or decision not in allowed
+        or value.keys() - {"decision", *allowed[decision]}
+    ):
+        return f"That is no decision on an approval. Send {_FORMS}."
+    edits, reason = value.get("arguments", {}), value.get("reason")
+    if (
+        not isinstance(edits, dict)
+        or (decision == "edit" and not edits)
+        or not isinstance(reason, str | None)
+    ):
+        return f"An edit needs an object of arguments, and a reason must be text. Send {_FORMS}."
+    if not (answer["sender"] or "").strip():
+        return 'A decision on an approval must say who made it, in "by".'
+    roles = tuple(json.loads(answer["roles_json"]))
+    return Vote(answer["sender"], roles, decision != "reject", edits, reason, answer["sent_at"])
+
+
+def objection(question: Question, vote: Vote, requester: str | None) -> str | None:
+    """Why the effect's policy does not take this vote."""
+    asked = json.loads(question.value_json)
+    if barred := _bar(Approval(**asked["policy"]), vote.by, vote.roles, vote.approves, requester):
+        return barred
+    for name, value in vote.edits.items():
+        if name not in asked["arguments"]:
+            return f"There is no argument {brief(repr(name))}, only {', '.join(asked['arguments'])}."
+        wanted, found = kind_of(asked["arguments"][name]), kind_of(jsonable(value))
+        if wanted and found and wanted != found:
+            return f"The argument {name!r} takes {wanted}, not {found}."
+    return None
+
+
+def shortfall(grant: Decision, policy: Approval, requester: str | None) -> str | None:
+    """Why a grant does not meet `policy`, which a deploy may have tightened since it was given."""
+    if len(grant.deciders) < policy.approvers:
+        return f"The action now needs {policy.approvers} approvers."
+    return next(
+        filter(None, (_bar(policy, by, roles, True, requester) for by, roles in grant.deciders)), None
+    )
+
+
+def _bar(
+    policy: Approval, by: str, roles: Sequence[str], approves: bool, requester: str | None
+) -> str | None:
+    if policy.role is not None and policy.role not in roles:
+        return f"{by} lacks the role {policy.role!r}, which this approval needs."
+    if policy.among and _person(by) not in map(_person, policy.among):
+        return f"{by} is not among this action's approvers: {brief(', '.join(policy.among))}."
+    if policy.not_requester and approves:
+        if requester is None:
+            return "The approver must not be the requester, and this thread was started without `by`."
+        if _person(by) == _person(requester):
+            return f"{by} started this thread, so someone else must approve."
+    return None
+
+
+def count(session: Session, thread_id: str, question: Question, vote: Vote) -> bool:
+    """Add `vote` to the accepted ones. True if that decides the question."""
+    asked = json.loads(question.value_json)
+    policy = Approval(**asked["policy"])
+    sql = (
+        "SELECT * FROM perdure_answers WHERE thread_id = ? AND question_id = ? "
+        "AND verdict = 'accepted' ORDER BY sent_at"
+    )
+    earlier = [read_vote(row) for row in session.rows(sql, [thread_id, question.id])]
+    latest = {_person(each.by): each for each in [*earlier, vote] if isinstance(each, Vote)}
+    agreeing = [
+        each
+        for each in latest.values()
+        if _outcome(asked, each) == _outcome(asked, vote)
+        and (each is vote or each.at + policy.expires > time.time())
+    ]
+    if vote.approves and len(agreeing) < policy.approvers:
+        return False
+    _insert(session, thread_id, question.id, asked, agreeing if vote.approves else [vote], policy)
+    return True
+
+
+def authorization(
+    thread: ThreadRecord, by: str, roles: Sequence[str], action: str, arguments: dict[str, Any]
+) -> Authorization:
+    where: dict[str, Any] = {"thread": thread.id, "graph": thread.graph, "requester": thread.requester}
+    return Authorization(by=by, roles=tuple(roles), action=action, arguments=jsonable(arguments), **where)
+
+
+def in_force(session: Session, thread_id: str, scope: str) -> Decision | None:
+    sql = "SELECT * FROM perdure_decisions WHERE thread_id = ? AND scope = ? AND voided_at IS NULL"
+    row = session.row(sql, [thread_id, scope])
+    if row is None:
+        return None
+    deciders = json.loads(row["deciders_json"])
+    return Decision(
+        row["id"],
+        bool(row["approved"]),
+        decode(row["edits"]),
+        deciders,
+        row["reason"],
+        row["expires_at"],
+        bool(row["authorized"]),
+    )
+
+
+def voided(session: Session, thread_id: str, scope: str) -> list[str]:
+    """Why each earlier decision on this call no longer holds, oldest first."""
+    sql = "SELECT void_reason FROM perdure_decisions WHERE thread_id = ? AND scope = ? ORDER BY decided_at"
+    return [row["void_reason"] for row in session.rows(sql, [thread_id, scope]) if row["void_reason"]]
+
+
+def void(session: Session, thread_id: str, decision_id: str, reason: str) -> None:
+    session.execute(
+        "UPDATE perdure_decisions SET voided_at = ?, void_reason = ? "
+        "WHERE thread_id = ? AND id = ? AND voided_at IS NULL",
+        [time.time(), brief(reason, 1000), thread_id, decision_id],
+    )
+
+
+def _insert(
+    session: Session, thread_id: str, id: str, asked: dict[str, Any], votes: Sequence[Vote], policy: Approval
+) -> None:
+    last, deciders = votes[-1], json.dumps([[vote.by, vote.roles] for vote in votes])
+    content = [
+        asked["action"],
+        int(last.approves),
+        int(asked["needs_authorizer"]),
+        encode(last.edits),
+        deciders,
+        last.reason and brief(last.reason, 2000),
+    ]
+    session.execute(
+        "INSERT INTO perdure_decisions VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, NULL, NULL)",
+        [
+            thread_id,
+            id,
+            asked["scope"],
+            *content,
+            time.time(),
+            min(vote.at for vote in votes) + policy.expires,
+        ],
+    )
+
+
+def _outcome(asked: dict[str, Any], vote: Vote) -> tuple[bool, str]:
+    """Votes agree only if they are for the very same arguments."""
+    return vote.approves, fingerprint({**asked["arguments"], **jsonable(vote.edits)}, normalise=True)
+
+
+def _person(name: str) -> str:
+    """One person cannot count twice by typing their name another way."""
+    return unicodedata.normalize("NFKC", name).casefold().strip()
