@@ -1,7 +1,6 @@
 """`Client` and `Thread`: all that can be done to a thread. `python client.py` takes the client commands."""
 
 import builtins
-import json
 import runpy
 import time
 import uuid
@@ -256,11 +255,7 @@ class Thread:
             )
         ruling = {"done": done} if receipt is _NONE else {"done": done, "receipt": receipt}
         ended = (await self._record()).state in ENDED
-        blocks = [
-            q
-            for q in await self._unanswered()
-            if q.is_block and json.loads(q.value_json)["effect"] == named[0].id
-        ]
+        blocks = await self._database.read(lambda session: questions.blocks_on(session, self.id, named[0].id))
         if ended:
             answer = Answer(uuid.uuid4().hex, BLOCK_PREFIX + named[0].id, ruling, by)
             await self._database.write(

@@ -8,7 +8,7 @@ from langgraph._internal import _constants as keys
 from langgraph.checkpoint.base import id as checkpoint_ids
 from langgraph.checkpoint.memory import InMemorySaver
 from langgraph.checkpoint.sqlite import SqliteSaver
-from langgraph.pregel import Pregel, _algo, _loop
+from langgraph.pregel import Pregel, _algo, _loop, _runner
 from langgraph.store.sqlite import SqliteStore
 from langgraph.types import Command
 
@@ -32,12 +32,14 @@ def test_no_other_module_imports_langgraphs_private_names():
     assert users == {"internals.py"}
 
 
-@pytest.mark.parametrize("ours", [internals._Watched, internals._Nested, internals._Root])
+@pytest.mark.parametrize(
+    "ours", [internals._Watched, internals._WatchedAsync, internals._Nested, internals._Root]
+)
 def test_the_loop_methods_we_override_keep_their_signatures(ours):
-    added = {"_note_error", "_labels", "_stop_at_breakpoint", "at_breakpoint", "pause_here"}
+    added = {"_note_error", "_labels", "_stop_at_breakpoint", "at_breakpoint", "pause_here", "mark_call_site"}
     for name, method in vars(ours).items():
         if inspect.isfunction(method):
-            stock = getattr(_loop.PregelLoop, name, None)
+            stock = getattr(_loop.AsyncPregelLoop, name, None)
             assert (stock is None) == (name in added), name
             if stock:
                 assert list(inspect.signature(method).parameters) == list(inspect.signature(stock).parameters)
@@ -52,6 +54,10 @@ def test_the_hooked_names_are_the_ones_langgraph_calls():
         _algo.prepare_push_task_functional,
     ):
         assert "_scratchpad" in prepare.__code__.co_names
+    assert "arun_with_retry" in _runner.PregelRunner.atick.__code__.co_names
+    assert "arun_with_retry" in _runner._acall_impl.__code__.co_names
+    assert "run_with_retry" in _runner.PregelRunner.tick.__code__.co_names
+    assert "run_with_retry" in _runner._call.__code__.co_names
     assert "_last_v6_timestamp" in checkpoint_ids.uuid6.__code__.co_names
     assert "cursor" in SqliteSaver.put.__code__.co_names
     assert "_cursor" in SqliteStore.batch.__code__.co_names

@@ -42,5 +42,9 @@ def test_an_installed_perdure_runs_a_graph_and_offers_its_fixtures(shell, uv, tm
     for name in ("client.py", "worker.py", "activities.py"):
         shell.write(name, "raise RuntimeError('this is not Perdure')")
     shell.run("venv/bin/perdure", "run", "workflows.py:graph", "--input", '{"title": "x"}', exits=3)
+    if source == "wheel":
+        assert shell.run("venv/bin/perdure", "demo").stdout.endswith(
+            "completed, on one approval. Tickets: 1.\n"
+        )
     shell.write("test_mine.py", USERS_TEST)
     assert "1 passed" in shell.run("venv/bin/pytest", "test_mine.py").stdout

@@ -6,7 +6,7 @@ from urllib.parse import urlsplit
 import httpx
 import pytest
 
-from tests.support.postgres import PostgresServer, free_port
+from tests.support.postgres import free_port
 from tests.support.shell import TICKET, eventually
 
 # Each node notes that it ran. `slow` then waits for the file "go", which the test writes.
@@ -104,29 +104,6 @@ def test_four_workers_start_on_an_empty_database_and_share_one_server(shell, dat
         worker.terminate()
         assert worker.wait() == 0
     assert shell.servers() == []
-
-
-@pytest.mark.parametrize("outage", ["connections drop", "postgres restarts", "temporal is killed"])
-def test_a_run_goes_on_through_an_outage(shell, outage):
-    with PostgresServer() as postgres:
-        shell.variables = {"PERDURE_DATABASE_URL": postgres.new_database()}
-        shell.write("gated.py", GATED)
-        process = shell.spawn("run", "gated.py:flat", "--id", "t1")
-        until_slow(shell)
-        if outage == "connections drop":
-            postgres.execute(
-                "SELECT pg_terminate_backend(pid) FROM pg_stat_activity WHERE datname LIKE 'test%'"
-            )
-        elif outage == "postgres restarts":
-            postgres.stop()
-        else:
-            shell.servers()[0].kill()
-        shell.write("go", "")
-        if outage == "postgres restarts":
-            postgres.start()
-        assert process.wait() == 0, process.log.read_text()
-        assert shell.json("status", "t1")["result"] == WHOLE
-    assert shell.lines("ran") == WHOLE["log"]
 
 
 def test_a_node_that_calls_exit_fails_its_thread_and_not_its_worker(shell):

@@ -30,6 +30,7 @@ _TUNING = [
     *("--dynamic-config-value", "system.enableActivityEagerExecution=true"),
     *("--dynamic-config-value", "history.transferProcessorMaxPollRPS=10000"),
     *("--dynamic-config-value", 'history.workflowIdReuseMinimalInterval="0s"'),
+    *("--dynamic-config-value", 'history.timerProcessorMaxTimeShift="100ms"'),  # else no timer is under 1 s
     *("--dynamic-config-value", "matching.numTaskqueueReadPartitions=1"),
     *("--dynamic-config-value", "matching.numTaskqueueWritePartitions=1"),
 ]

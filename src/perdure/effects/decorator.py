@@ -177,7 +177,7 @@ def conform(value: Any, hint: Any, original: Any) -> Any:
 def _is_injected(name: str, value: Any) -> bool:
     """Whether LangGraph or LangChain supplied this argument. Those differ from run to run."""
     if isinstance(value, dict):
-        return "configurable" in value and "recursion_limit" in value
+        return isinstance(conf := value.get("configurable"), dict) and "checkpoint_ns" in conf
     return (name == "writer" and callable(value)) or any(
         c.__name__ in _FRAMEWORK for c in type(value).__mro__
     )

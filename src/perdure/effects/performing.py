@@ -157,7 +157,11 @@ class Call:
 
     def raised(self, send: Send, error: BaseException) -> bool:
         """Whether the effect is known not to have happened."""
-        attempt, effect_id, told = self._attempt, self._intent.id, brief(f"{type(error).__name__}: {error}")
+        attempt, effect_id, told = (
+            self._attempt,
+            self._intent.id,
+            brief(f"{type(error).__name__}: {error}".removesuffix(": ")),
+        )
         # LangGraph runs a node again after an interrupt, so what comes before one must be repeatable.
         if isinstance(error, NotDone | GraphInterrupt | ParentCommand):
             note = str(error) if isinstance(error, NotDone) else "It stopped to ask or to hand over."

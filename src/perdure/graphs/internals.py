@@ -119,11 +119,8 @@ class _Watched(PregelLoop):
         super().put_writes(task_id, writes, cached=cached)
 
     def accept_push(self, task: Any, write_idx: int, call: Any = None) -> Any:
-        pushed, report = super().accept_push(task, write_idx, call), _report.get(None)
-        if pushed and report and (caller := report.effects.latest.get(task.id)):
-            id = digest(caller.place, pushed.name, caller.next_number(f"task {pushed.name}"))
-            report.called[pushed.id] = Place(id, caller, is_awaited_by_user=True)
-        return pushed
+        note = _note_call(task, call)
+        return note(super().accept_push(task, write_idx, call))
 
     def mark_call_site(self, scope: Scope | None, first_step: int) -> None:
         volatile = {*self.managed, *(name for name, c in self.specs.items() if isinstance(c, UntrackedValue))}
@@ -169,6 +166,28 @@ class _Watched(PregelLoop):
             return Pause(pause_id, f"after {after}")
         before = self.at_breakpoint(due, self.interrupt_before)
         return Pause(pause_id, f"before {', '.join(before)}") if before else None
+
+
+class _WatchedAsync(_Watched, AsyncPregelLoop):
+    async def aaccept_push(self, task: Any, write_idx: int, call: Any = None) -> Any:
+        note = _note_call(task, call)
+        return note(await super().aaccept_push(task, write_idx, call))
+
+
+def _note_call(task: Any, call: Any) -> Callable[[Any], Any]:
+    """Number a @task's call now, in the caller's order, and file its place once it has an id."""
+    report = _report.get()
+    caller, name = report.effects.latest[task.id], getattr(call.func, "__name__", "")
+    place = Place(
+        digest(caller.place, name, caller.next_number(f"task {name}")), caller, is_awaited_by_user=True
+    )
+
+    def note(pushed: Any) -> Any:
+        if pushed:
+            report.called[pushed.id] = place
+        return pushed
+
+    return note
 
 
 class _Nested(_Watched):
@@ -242,7 +261,7 @@ class _Nested(_Watched):
 # with checkpointer=False and made none. These give it a finished one to wait for.
 
 
-class _NestedAsync(_Nested, AsyncPregelLoop):
+class _NestedAsync(_Nested, _WatchedAsync):
     def after_tick(self) -> None:
         if not self.checkpointer:
             self._put_checkpoint_fut = cast(Any, asyncio.get_running_loop().create_future())
@@ -258,7 +277,7 @@ class _NestedSync(_Nested, SyncPregelLoop):
         super().after_tick()
 
 
-class _Root(_Watched, AsyncPregelLoop):
+class _Root(_WatchedAsync):
     on_writes: Callable[[str, Writes], None]
 
     def _labels(self) -> dict[str, Any]:

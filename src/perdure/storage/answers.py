@@ -117,12 +117,14 @@ def conclude(session: Session, thread_id: str, answer_id: str, objection: str | 
 
 
 def resolve_afterwards(session: Session, thread_id: str, effect_id: str, answer: Answer) -> None:
-    """A ruling on an effect of a thread that has ended, so that no question is open for it."""
+    """A ruling on an effect of a thread that has ended, so that no workflow is there to signal."""
     submit(session, thread_id, answer, "undecided")
     row = _find(session, thread_id, answer.id)
     ruling = decode(row["value"])
     ledger.resolve(session, effect_id, ruling["done"], ruling.get("receipt"), row["sender"])
     _record(session, thread_id, answer.id, Verdict(row["question_id"], Ruling.ACCEPTED))
+    for block in questions.blocks_on(session, thread_id, effect_id):
+        _set_winner(session, thread_id, block.id, answer.id)
 
 
 def winning_value(session: Session, thread_id: str, question_id: str) -> Any:

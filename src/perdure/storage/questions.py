@@ -114,6 +114,11 @@ def unanswered(session: Session, thread_id: str) -> list[Question]:
     return [_question(row) for row in session.rows(sql, [thread_id])]
 
 
+def blocks_on(session: Session, thread_id: str, effect_id: str) -> list[Question]:
+    blocks = [question for question in unanswered(session, thread_id) if question.is_block]
+    return [block for block in blocks if json.loads(block.value_json)["effect"] == effect_id]
+
+
 def _question(row: Row) -> Question:
     schema = json.loads(row["schema_json"]) if row["schema_json"] else None
     closed = row["closed_at"] is not None

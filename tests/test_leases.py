@@ -1,0 +1,238 @@
+"""The ledger and the leases, under any order of claims, sends, crashes and rulings."""
+
+import signal
+import sys
+import uuid
+from contextlib import closing, suppress
+
+import psutil
+import pytest
+from hypothesis import settings as hypothesis_settings
+from hypothesis import strategies as st
+from hypothesis.stateful import (
+    Bundle,
+    RuleBasedStateMachine,
+    consumes,
+    initialize,
+    invariant,
+    multiple,
+    rule,
+    run_state_machine_as_test,
+)
+from langgraph.checkpoint.base import empty_checkpoint
+
+from perdure import Absent, Done, NotDone
+from perdure._halts import Halt, LeaseLost
+from perdure._messages import Execution
+from perdure._settings import Settings
+from perdure._status import State
+from perdure.approvals.authority import Authority
+from perdure.effects.declaration import Declaration
+from perdure.effects.performing import Call
+from perdure.effects.scope import Attempt, Scope
+from perdure.storage import ledger, schema, threads
+from perdure.storage.checkpoints import Checkpoints
+from perdure.storage.decoding import decode
+from perdure.storage.leases import WHOLE, Lease, Token
+from perdure.storage.requests import Request
+from perdure.storage.store import DatabaseStore
+from tests.support.shell import eventually
+
+SETTLE = 10
+
+
+@pytest.fixture
+def database(database_url, tmp_path):
+    with closing(
+        schema.open_database(Settings(home=tmp_path, database_url=database_url, lease_seconds=1))
+    ) as opened:
+        opened.read_sync(schema.set_up_langgraph)
+        yield opened
+
+
+def new_thread(database):
+    request = Request(uuid.uuid4().hex, "g", {}, None, None)
+    return database.write_sync(
+        lambda session: threads.register(session, request, "q", 1, threads.Stage.ADMITTED)
+    )
+
+
+def attempt_with(database, thread, lease, clock=lambda: 0):
+    return Attempt(
+        database, lease, thread, Authority(None, None), {}, {}, clock, 0, 99, lambda point, name: None
+    )
+
+
+def claim(database, thread, token, slot=WHOLE, **options):
+    lease = Lease(thread.id, slot, Token(*token))
+    database.write_sync(lease.claim)
+    return attempt_with(database, thread, lease, **options)
+
+
+def test_a_stale_attempt_can_write_no_checkpoint_or_store_item(database):
+    thread = new_thread(database)
+    stale, _ = claim(database, thread, (1, 5, 1)), claim(database, thread, (1, 5, 2))
+    saver, config = (
+        Checkpoints(database, stale.write),
+        {"configurable": {"thread_id": thread.id, "checkpoint_ns": ""}},
+    )
+    for write in (
+        lambda: saver.put(config, empty_checkpoint(), {}, {}),
+        lambda: saver.put_writes(
+            {"configurable": {**config["configurable"], "checkpoint_id": "c"}}, [("a", 1)], "t"
+        ),
+        lambda: DatabaseStore(database, stale.write).put(("a",), "b", {}),
+    ):
+        with pytest.raises(LeaseLost):
+            write()
+    assert saver.get_tuple(config) is None
+
+
+FREEZER = """
+import os, signal, sys
+from perdure._settings import Settings
+from perdure.storage import leases, schema
+
+def freeze(session):
+    leases.Lease(sys.argv[2], -1, leases.Token(1, 1, 1)).claim(session)
+    session.execute("UPDATE perdure_threads SET reason = 'stale'")
+    open("frozen", "w").close()
+    os.kill(os.getpid(), signal.SIGSTOP)
+
+schema.open_database(Settings(database_url=sys.argv[1])).write_sync(freeze)
+"""
+
+
+@pytest.mark.parametrize("database_url", ["postgres"], indirect=True)
+def test_a_worker_frozen_inside_a_transaction_does_not_block_its_successor(database, database_url, shell):
+    thread = new_thread(database)
+    frozen = shell.spawn("-c", FREEZER, database_url, thread.id, program=[sys.executable])
+    eventually((shell.folder / "frozen").exists)
+    claim(database, thread, (1, 1, 2))
+    eventually(lambda: psutil.Process(frozen.pid).status() == psutil.STATUS_STOPPED)
+    frozen.send_signal(signal.SIGCONT)
+    assert frozen.wait() == 1
+    assert "LeaseLost" in frozen.log.read_text()
+    assert database.read_sync(lambda session: threads.get(session, thread.id)).reason is None
+
+
+class World(RuleBasedStateMachine):
+    """Two threads share a business key, and each also has an effect of its own in each of two slots."""
+
+    database = None
+    attempts, permits, replies = Bundle("attempts"), Bundle("permits"), Bundle("replies")
+
+    def __init__(self):
+        super().__init__()
+        self.threads = [new_thread(self.database) for _ in range(2)]
+        self.now, self.claims, self.ended = 0.0, [], set()
+        self.business_key = uuid.uuid4().hex
+        self.acted, self.first_receipts, self.ids = {}, {}, {}
+        self.permitted = []
+
+    def is_good(self, lease):
+        """The model of a lease."""
+        rivals = [
+            each for each in self.claims if each.thread_id == lease.thread_id and each.token > lease.token
+        ]
+        overlapping = [each for each in rivals if WHOLE in (each.slot, lease.slot) or each.slot == lease.slot]
+        return lease.thread_id not in self.ended and not overlapping
+
+    def find(self, key):
+        return Done(self.acted[key][0]) if key in self.acted else Absent()
+
+    @initialize(target=attempts)
+    def first_attempts(self):
+        return multiple(*(self.claim(thread, WHOLE, 1, 1).values[0] for thread in (0, 1)))
+
+    @rule(
+        target=attempts,
+        thread=st.integers(0, 1),
+        slot=st.sampled_from([WHOLE, 0, 1]),
+        activity=st.integers(1, 4),
+        number=st.integers(1, 3),
+    )
+    def claim(self, thread, slot, activity, number):
+        lease = Lease(self.threads[thread].id, slot, Token(1, activity * 3 + slot, number))
+        try:
+            self.database.write_sync(lease.claim)
+        except LeaseLost:
+            assert not self.is_good(lease)
+            return multiple()
+        assert self.is_good(lease)
+        self.claims.append(lease)
+        return multiple(attempt_with(self.database, self.threads[thread], lease, lambda: self.now))
+
+    @rule(target=permits, attempt=attempts, shared=st.booleans(), looked_up=st.booleans())
+    def call(self, attempt, shared, looked_up):
+        key = self.business_key if shared else None
+        declared = Declaration(name="pay", key=key, lookup=self.find if looked_up else None, settle=SETTLE)
+        scope = Scope(attempt, f"{attempt.thread.id} {max(attempt.lease.slot, 0)}", "node", None, [], set())
+        call = Call(declared, scope, {}, dict)
+        try:
+            step = call.next()
+        except Halt as halt:
+            assert isinstance(halt, LeaseLost) != self.is_good(attempt.lease)
+            return multiple()
+        assert self.is_good(attempt.lease)
+        self.ids[call._intent.key] = call._intent.id
+        if isinstance(step, Done):
+            assert step.receipt in self.acted[call._intent.key]
+            return multiple()
+        self.permitted.append(permit := {"call": call, "send": step, "attempt": attempt})
+        return multiple(permit)
+
+    @rule(target=replies, permit=consumes(permits), reaches=st.booleans())
+    def send(self, permit, reaches):
+        """The service acts, or the request is lost. It keeps the one promise that `settle` asks for."""
+        key = permit["send"].key
+        entry = self.entry(key)
+        in_time = entry.sends == permit["send"].number and entry.phase == "sent"
+        if reaches and in_time and (entry.doubted_at is None or self.now < entry.doubted_at + SETTLE):
+            self.acted.setdefault(key, []).append(receipt := uuid.uuid4().hex)
+            return multiple((permit, receipt))
+        return multiple((permit, None))
+
+    @rule(reply=consumes(replies), is_heard=st.booleans())
+    def reply(self, reply, is_heard):
+        permit, receipt = reply
+        call, send = permit["call"], permit["send"]
+        with suppress(LeaseLost):
+            if receipt and is_heard:
+                call.succeeded(send, receipt)
+            else:
+                call.raised(send, NotDone("refused") if is_heard else TimeoutError())
+            assert self.is_good(permit["attempt"].lease)
+
+    @rule(seconds=st.sampled_from([1, SETTLE]))
+    def time_passes(self, seconds):
+        self.now += seconds
+
+    @rule(really=st.integers(0, 5))
+    def thread_ends(self, really):
+        if not really:
+            execution = Execution(thread=self.threads[0].id, number=1)
+            self.database.write_sync(lambda session: threads.end(session, execution, State.CANCELLED, None))
+            self.ended.add(execution.thread)
+
+    def entry(self, key):
+        return self.database.read_sync(lambda session: ledger.find(session, self.ids[key]))
+
+    @invariant()
+    def nothing_is_done_twice(self):
+        assert all(len(receipts) == 1 for receipts in self.acted.values())
+
+    @invariant()
+    def the_ledger_is_true_and_a_receipt_never_changes(self):
+        for key in self.ids:
+            entry = self.entry(key)
+            assert entry.may_have_happened or key not in self.acted
+            assert entry.sends == sum(permit["send"].key == key for permit in self.permitted)
+            if entry.receipt or key in self.first_receipts:
+                assert self.first_receipts.setdefault(key, entry.receipt) == entry.receipt
+                assert decode(entry.receipt) in self.acted[key]
+
+
+def test_the_ledger_and_leases_hold_their_invariants(database):
+    World.database = database
+    run_state_machine_as_test(World, settings=hypothesis_settings(max_examples=60, stateful_step_count=40))
