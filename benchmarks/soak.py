@@ -1,0 +1,162 @@
+"""Effects on PostgreSQL under random kills and freezes, counted at a service that does not deduplicate.
+
+uv run python -m benchmarks.soak [--faults 100] [--effects 1000] [--seed 1]
+
+It starts its own PostgreSQL, Temporal, service and workers, all on loopback. It exits 1 if any effect was
+doubled or lost, or any thread needed help.
+"""
+
+import argparse
+import asyncio
+import json
+import os
+import random
+import signal
+import statistics
+import sys
+import tempfile
+import threading
+import time
+from collections import Counter, defaultdict
+from contextlib import suppress
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
+from urllib.parse import parse_qsl, urlsplit
+
+import perdure
+from tests.support.postgres import PostgresServer
+from tests.support.shell import Shell
+
+LEASE, SETTLE, SEARCH_LAG = 3, 3, 1
+FREEZE_SECONDS = (1, LEASE + SETTLE - SEARCH_LAG - 1)
+"""Some end within the lease and some after it. All end within the settle window, as the guarantee assumes."""
+WORKERS, THREADS_AT_ONCE, EFFECTS_PER_THREAD = 3, 4, 5
+GRAPH = f"soak={Path(__file__).with_name('soak_graph.py')}:graph"
+
+
+class Service(BaseHTTPRequestHandler):
+    tickets = defaultdict(list)  # noqa: RUF012
+    entries = defaultdict(list)  # noqa: RUF012
+    calling = Counter()  # noqa: RUF012
+
+    def do_GET(self):
+        url = urlsplit(self.path)
+        given, reply = dict(parse_qsl(url.query)), None
+        if url.path == "/entered":
+            self.entries[given["task"]].append((time.time(), int(given["pid"])))
+        elif url.path == "/find":
+            reply = [title for at, title in self.tickets[given["key"]] if at < time.time() - SEARCH_LAG]
+        else:
+            self.calling[int(given["pid"])] += 1
+            self.tickets[given["key"]].append((time.time(), reply := given["title"]))
+            time.sleep(0.15)
+            self.calling[int(given["pid"])] -= 1
+        with suppress(ConnectionError):
+            self.send_response(200)
+            self.end_headers()
+            self.wfile.write(json.dumps(reply).encode())
+
+    def log_message(self, *arguments):
+        pass
+
+
+async def sabotage(shell, workers, wanted, dice):
+    """One fault at a time. Half strike a worker in the middle of a call, and half at any moment."""
+    faults = []
+    while len(faults) < wanted:
+        await asyncio.sleep(dice.uniform(0.2, 1))
+        victim = dice.choice(workers)
+        if dice.random() < 0.5:
+            while not (busy := [each for each in workers if Service.calling[each.pid]]):
+                await asyncio.sleep(0.01)
+            victim = dice.choice(busy)
+        kind = dice.choice(["kill", "freeze"])
+        faults.append((time.time(), victim.pid, kind))
+        if kind == "kill":
+            victim.kill()
+            workers.remove(victim)
+            workers.append(await asyncio.to_thread(shell.worker, GRAPH))
+        else:
+            victim.send_signal(signal.SIGSTOP)
+            await asyncio.sleep(dice.uniform(*FREEZE_SECONDS))
+            victim.send_signal(signal.SIGCONT)
+    return faults
+
+
+def delays(faults):
+    """For each task that a fault cut short: the seconds until its node was entered again."""
+    found = defaultdict(list)
+    for entries in Service.entries.values():
+        for (began, pid), (again, _) in zip(entries[:1], entries[1:], strict=False):
+            struck = [(at, kind) for at, victim, kind in faults if victim == pid and began - 0.5 < at < again]
+            if struck:
+                found[struck[0][1]].append(again - struck[0][0])
+    return found
+
+
+async def soak(shell, options):
+    async with await perdure.Client.connect() as client:
+        workers = [shell.ready(each) for each in [shell.spawn("worker", GRAPH) for _ in range(WORKERS)]]
+        saboteur = asyncio.create_task(sabotage(shell, workers, options.faults, random.Random(options.seed)))
+        names, states = [], Counter()
+
+        async def keep_busy():
+            while not saboteur.done() or len(names) * EFFECTS_PER_THREAD < options.effects:
+                names.append(name := f"t{len(names)}")
+                status = await (await client.start("soak", {"name": name}, id=name)).wait()
+                complete = (
+                    status.state == "completed" and len(set(status.result["filed"])) == EFFECTS_PER_THREAD
+                )
+                states["finished" if complete else f"{status.state}: {status.reason}"] += 1
+
+        await asyncio.gather(*(keep_busy() for _ in range(THREADS_AT_ONCE)))
+        faults = await saboteur
+        effects = [effect for name in names for effect in await client.thread(name).effects()]
+
+    filed = Counter(title for tickets in Service.tickets.values() for _, title in tickets)
+    doubled, lost = sum(count > 1 for count in filed.values()), len(names) * EFFECTS_PER_THREAD - len(filed)
+    print(
+        f"Faults: {dict(Counter(kind for _, _, kind in faults))}, with lease {LEASE} s and settle {SETTLE} s"
+    )
+    print(f"Threads: {dict(states)}")
+    print(f"Effects: {len(filed)}, doubled {doubled}, lost {lost}")
+    print(
+        f"Reconciled: {dict(Counter(e.note for e in effects if e.note))}; sent again: {sum(e.attempts > 1 for e in effects)}"
+    )
+    for kind, seconds in sorted(delays(faults).items()):
+        within = sum(each <= LEASE + 2 for each in seconds)
+        print(
+            f"Resumed after a {kind}: median {statistics.median(seconds):.1f} s, longest {max(seconds):.1f} s, "
+            f"{within} of {len(seconds)} within the lease plus 2 s"
+        )
+    return not doubled and not lost and set(states) == {"finished"}
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    for name, default in [("faults", 100), ("effects", 1000), ("seed", 1)]:
+        parser.add_argument(f"--{name}", type=int, default=default)
+    options = parser.parse_args()
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        PostgresServer() as postgres,
+        ThreadingHTTPServer(("127.0.0.1", 0), Service) as service,
+        Shell(Path(folder)) as shell,
+    ):
+        threading.Thread(target=service.serve_forever, daemon=True).start()
+        for name in [name for name in os.environ if name.startswith("TEMPORAL_")]:
+            del os.environ[name]
+        os.environ |= {
+            "TEMPORAL_CONFIG_FILE": f"{folder}/no-profiles.toml",
+            "PERDURE_HOME": folder,
+            "PERDURE_DATABASE_URL": postgres.new_database(),
+            "PERDURE_LEASE_SECONDS": str(LEASE),
+            "SOAK_URL": f"http://127.0.0.1:{service.server_port}",
+            "SOAK_SETTLE": str(SETTLE),
+        }
+        passed = asyncio.run(soak(shell, options))
+    sys.exit(0 if passed else 1)
+
+
+if __name__ == "__main__":
+    main()
