@@ -8,6 +8,7 @@ doubled or lost, or any thread needed help.
 
 import argparse
 import asyncio
+import itertools
 import json
 import os
 import random
@@ -87,7 +88,7 @@ def delays(faults):
     """For each task that a fault cut short: the seconds until its node was entered again."""
     found = defaultdict(list)
     for entries in Service.entries.values():
-        for (began, pid), (again, _) in zip(entries[:1], entries[1:], strict=False):
+        for (began, pid), (again, _) in itertools.pairwise(entries[:2]):
             struck = [(at, kind) for at, victim, kind in faults if victim == pid and began - 0.5 < at < again]
             if struck:
                 found[struck[0][1]].append(again - struck[0][0])
@@ -120,14 +121,13 @@ async def soak(shell, options):
     )
     print(f"Threads: {dict(states)}")
     print(f"Effects: {len(filed)}, doubled {doubled}, lost {lost}")
-    print(
-        f"Reconciled: {dict(Counter(e.note for e in effects if e.note))}; sent again: {sum(e.attempts > 1 for e in effects)}"
-    )
+    print(f"Reconciled: {dict(Counter(each.note for each in effects if each.note))}")
+    print(f"Sent again: {sum(each.attempts > 1 for each in effects)}")
     for kind, seconds in sorted(delays(faults).items()):
         within = sum(each <= LEASE + 2 for each in seconds)
         print(
-            f"Resumed after a {kind}: median {statistics.median(seconds):.1f} s, longest {max(seconds):.1f} s, "
-            f"{within} of {len(seconds)} within the lease plus 2 s"
+            f"Resumed after a {kind}: median {statistics.median(seconds):.1f} s, "
+            f"longest {max(seconds):.1f} s, {within} of {len(seconds)} within the lease plus 2 s"
         )
     return not doubled and not lost and set(states) == {"finished"}
 
