@@ -5,12 +5,15 @@ import runpy
 import time
 import uuid
 from collections.abc import Collection, Mapping
-from typing import Any, Self
+from datetime import datetime
+from typing import Any, Literal, Self, cast
 
 from perdure._backend import Backend
 from perdure._delivery import WORKER_SECONDS, Delivery, polling
+from perdure._durations import Duration
 from perdure._errors import BadValue, PerdureError, Refused, ThreadFailed
 from perdure._executions import Executions
+from perdure._limits import Budget, Timers
 from perdure._messages import (
     ANSWER_SIGNAL,
     APPROVAL_PREFIX,
@@ -19,13 +22,15 @@ from perdure._messages import (
     RESUME_SIGNAL,
     graph_queue,
 )
+from perdure._migration import Finding, Migration
 from perdure._settings import load_settings
-from perdure._status import ENDED, AuditEntry, Effect, State, Status
+from perdure._status import ENDED, AuditEntry, Effect, Pruned, State, Status, Usage
 from perdure._temporal.connection import configured_target
+from perdure._upkeep import Upkeep
 from perdure.storage import answers, catalogue, questions, threads
 from perdure.storage.answers import Answer
 from perdure.storage.database import Session
-from perdure.storage.reports import read_audit, read_effects
+from perdure.storage.reports import read_audit, read_effects, read_usage
 from perdure.storage.requests import Request, checked_name
 from perdure.storage.statuses import read_status
 from perdure.storage.threads import Stage, ThreadRecord
@@ -75,12 +80,25 @@ class Client:
         context: Any = None,
         config: Mapping[str, Any] | None = None,
         by: str | None = None,
+        budget: Budget | None = None,
+        deadline: Duration | datetime | None = None,
+        timers: Timers | None = None,
     ) -> "Thread":
         """Start a thread, or attach to the one that the same request started. `by` is the requester.
 
         Raises `Refused` for an unknown graph, input that does not fit, or an id in use by another request.
         """
-        request = Request(uuid.uuid4().hex if id is None else id, graph, input, context, config, by)
+        request = Request(
+            uuid.uuid4().hex if id is None else id,
+            graph,
+            input,
+            context,
+            config,
+            by,
+            budget,
+            deadline,
+            timers,
+        )
         queue, number = self._backend.settings.task_queue, threads.next_execution()
         await self._backend.temporal()
 
@@ -121,6 +139,33 @@ class Client:
             lambda session: [read_status(session, r, self._typed) for r in matching]
         )
 
+    async def check(self, name: str, graph: Any) -> builtins.list[Finding]:
+        """How `graph` would take each open thread of the graph called `name`. It changes nothing."""
+        return await Upkeep(self._backend).check(name, graph)
+
+    async def migrate(
+        self,
+        name: str,
+        graph: Any,
+        migration: Migration,
+        *,
+        ids: Collection[str] = (),
+        dry_run: bool = False,
+        by: str | None = None,
+    ) -> builtins.list[Finding]:
+        """Bring the threads of `name`, or those with these `ids`, to `graph`. Running ones are refused."""
+        return await Upkeep(self._backend).migrate(name, graph, migration, ids, dry_run, by)
+
+    async def set_retention(self, threads: Duration | None, *, keys: Duration | None = None) -> None:
+        """Have a Temporal Schedule remove threads that finished this long ago. None turns it off."""
+        await Upkeep(self._backend).set_retention(threads, keys)
+
+    async def prune(
+        self, older_than: Duration | None = None, *, only_checkpoints: bool = False, dry_run: bool = False
+    ) -> Pruned:
+        """Remove threads that finished longer ago than `older_than`, or than the retention that is set."""
+        return await Upkeep(self._backend).prune(older_than, only_checkpoints, dry_run)
+
     async def _await_admission(self, record: ThreadRecord, input: Any) -> None:
         """If the graph's schemas have rules of their own and a worker is up, let it apply them."""
         queue, graph = record.task_queue, record.graph
@@ -157,7 +202,7 @@ class Thread:
         return await self._status()
 
     async def wait(self) -> Status:
-        """Return once the thread is no longer running: it has ended, or has stopped for a person."""
+        """Return once the thread is no longer running: it has ended, or is at rest."""
         next_check, saw_it_run = time.monotonic() + 2, False
         async for _ in polling():
             record = await self._record()
@@ -178,7 +223,10 @@ class Thread:
 
         Raises `ThreadFailed` if it failed or was cancelled, and `Refused` if it has stopped for a person.
         """
-        status = await self.wait()
+        async for _ in polling():
+            status = await self.wait()
+            if status.state is not State.WAITING or status.interrupts:  # else it sleeps, or awaits a callback
+                break
         if status.state in (State.FAILED, State.CANCELLED):
             raise ThreadFailed(f"Thread {self.id!r} is {status.state}. {status.error or status.reason}")
         if status.state is not State.COMPLETED:
@@ -222,14 +270,73 @@ class Thread:
         )
 
     async def resume(self, *, by: str | None = None) -> None:
-        """Go past the static breakpoint at which the thread is paused."""
+        """Go on after a pause or a static breakpoint, or look again at what has blocked the thread."""
         record = await self._record()
+        if record.stopping or record.obstacle:
+            await self._delivery.order(RESUME_SIGNAL, {}, by)
+            return
         pauses = [question for question in await self._unanswered() if question.is_pause]
         if not pauses or record.state in ENDED:
-            hint = " Answer its question instead." if record.state is State.WAITING else ""
+            hint = f" {record.reason}" if record.state is State.BLOCKED else ""
+            hint = " Answer its question instead." if (await self._status()).interrupts else hint
             raise Refused(f"Thread {self.id!r} is {record.state}, not paused.{hint}")
         for pause in pauses:
             await self._delivery.send(RESUME_SIGNAL, pause.id, None, by)
+
+    async def pause(self, *, by: str | None = None, reason: str | None = None) -> None:
+        """Ask the thread to stop where it is, until `resume`. `wait` returns once it has."""
+        await self._delivery.order("pause", {"reason": reason}, by)
+
+    async def update(
+        self, values: Mapping[str, Any] | None = None, *, message: str | None = None, by: str | None = None
+    ) -> None:
+        """Change the state of a thread at rest: `values` through its reducers, or add a user's `message`."""
+        body = {"values": dict(values) if isinstance(values, Mapping) else values, "message": message}
+        await self._delivery.until_applied(await self._delivery.order("update", body, by))
+
+    async def cancel(self, *, by: str | None = None, reason: str | None = None) -> None:
+        """Ask the thread to stop for good. It undoes nothing. `wait` returns once it has stopped."""
+        await self._delivery.order("cancel", {"reason": reason}, by)
+
+    async def compensate(self, *, by: str | None = None) -> None:
+        """Start undoing an ended thread's effects, the latest first. `wait` returns once that is over."""
+        await self._delivery.order("compensate", {}, by)
+
+    async def send(
+        self,
+        input: Any,
+        *,
+        request_id: str | None = None,
+        if_busy: Literal["reject", "enqueue", "interrupt"] = "reject",
+        by: str | None = None,
+    ) -> int:
+        """Give the thread a new turn, and return its number. The same `request_id` again adds nothing."""
+        body = {"input": input, "request_id": request_id, "if_busy": if_busy}
+        return cast(int, (await self._delivery.order("send", body, by)).number)
+
+    async def callback(self, name: str, value: Any = None, *, by: str | None = None) -> None:
+        """Give `perdure.wait_for(name)` its value. It is kept if it comes before the wait."""
+        await self._delivery.order("callback", {"name": name, "value": value}, by)
+
+    async def set_budget(self, budget: Budget, *, agent: str | None = None, by: str | None = None) -> None:
+        """Set these limits, and leave the others. A thread that they had blocked goes on."""
+        await self._delivery.order("budget", {"budget": budget, "agent": agent}, by)
+
+    async def set_deadline(self, deadline: Duration | datetime | None, *, by: str | None = None) -> None:
+        """A time from now, a moment, or None for no deadline."""
+        await self._delivery.order("deadline", {"deadline": deadline}, by)
+
+    async def usage(self) -> list[Usage]:
+        """What the thread, and each agent with a budget, has used and may use."""
+        return await self._database.read(lambda session: read_usage(session, threads.get(session, self.id)))
+
+    async def delete(self) -> None:
+        """Remove a thread that has ended, with its checkpoints, artifacts and history. Business keys stay."""
+        await self._record()
+        pruner = await Upkeep(self._client._backend).pruner()
+        if (await self._executions.verified(await self._record())).state in ENDED:
+            await self._executions.closed(self.id)
+        await pruner.delete(self.id)
 
     async def effects(self) -> list[Effect]:
         """The ledger's entries for this thread, oldest first."""
@@ -275,11 +382,7 @@ class Thread:
         before = await self._executions.verified(before, trust_absence=True)
         number = threads.next_execution(after=before.execution.number)
         record = await self._database.write(lambda session: threads.reopen(session, self.id, number))
-        try:
-            await self._executions.launch(record, replace=True)
-        except PerdureError as error:
-            await self._executions.write_off(record, f"The retry did not start. {error}")
-            raise
+        await self._delivery.launch(record)
 
     async def _record(self) -> ThreadRecord:
         return await self._database.read(lambda session: threads.get(session, self.id))

@@ -2,6 +2,7 @@
 
 import asyncio
 import concurrent.futures
+import functools
 import runpy
 import sys
 import threading
@@ -12,23 +13,34 @@ from datetime import timedelta
 from typing import Any
 
 from temporalio.client import Client
+from temporalio.common import VersioningBehavior, WorkerDeploymentVersion
 from temporalio.service import RPCError
-from temporalio.worker import PollerBehaviorSimpleMaximum, UnsandboxedWorkflowRunner, Worker
+from temporalio.worker import (
+    PollerBehaviorSimpleMaximum,
+    UnsandboxedWorkflowRunner,
+    Worker,
+    WorkerDeploymentConfig,
+)
 
 from perdure._backend import Backend
-from perdure._errors import Unavailable
+from perdure._cipher import Cipher
+from perdure._errors import Refused, Unavailable
 from perdure._messages import graph_queue
+from perdure._settings import Settings
 from perdure._temporal.connection import Target, connect
 from perdure._text import brief
-from perdure.activities import Bookkeeping, GraphTasks
+from perdure._upkeep import Upkeep
+from perdure.activities import Bookkeeping, GraphTasks, Judging, Notifying, Pruning
 from perdure.approvals.authority import Authority
 from perdure.effects.crashes import CrashHook, real_crash
+from perdure.effects.rules import Rules
 from perdure.graphs.progress import Observer
 from perdure.graphs.served import ServedGraph
-from perdure.graphs.stepping import Stepper
-from perdure.storage import catalogue, schema
+from perdure.graphs.stepping import Lookout, Stepper
+from perdure.storage import catalogue, schema, threads
+from perdure.storage.requests import checked_name
 from perdure.storage.store import DatabaseStore
-from perdure.workflows import PerdureThread
+from perdure.workflows import PerdurePrune, PerdureThread
 
 MAX_ACTIVITIES = 500
 """At once, for each graph."""
@@ -43,6 +55,7 @@ async def serve(
     *,
     observe: Observer = lambda progress: None,
     long_lived: bool = True,
+    drain: float = GRACE_SECONDS,
     crash: CrashHook | None = None,
     **options: Any,
 ) -> AsyncIterator["asyncio.Future[None]"]:
@@ -51,25 +64,19 @@ async def serve(
     Nodes run on the calling event loop. `options` go to each of Temporal's `Worker`s.
     """
     settings, database = backend.settings, backend.database
-    store = DatabaseStore(database)
+    store, deployment = DatabaseStore(database), _deployment(settings)
     listings = [await graph.listing(store) for graph in graphs]
     await database.read(schema.set_up_langgraph)
     await backend.temporal()
     await database.write(lambda session: catalogue.publish(session, settings.task_queue, listings))
 
-    loop, latest = asyncio.get_running_loop(), deque[str](maxlen=16)
-    activities = {settings.task_queue: Bookkeeping(database, settings, Authority(None, loop), latest).all()}
-    for graph in graphs:
-        authority = Authority(graph.protections.authorizer, loop)
-        stepper = Stepper(
-            graph, database, settings, authority, observe, crash or real_crash(settings.crash_at)
-        )
-        activities[graph_queue(settings.task_queue, graph.name)] = [
-            *Bookkeeping(database, settings, authority, latest).all(),
-            GraphTasks(stepper, loop, settings.lease_seconds).advance,
-        ]
-
-    poller = _Poller(await backend.target(), activities, settings.lease_seconds, options)
+    activities = _activities(backend, graphs, latest := deque[str](maxlen=16), observe, crash)
+    options = {
+        "graceful_shutdown_timeout": timedelta(seconds=drain),
+        "deployment_config": deployment,
+        **options,
+    }
+    poller = _Poller(await backend.target(), database.cipher, activities, settings.lease_seconds, options)
     stopped = asyncio.wrap_future(poller.stopped)
     poller.start()
     try:
@@ -81,6 +88,7 @@ async def serve(
         with ExitStack() as stack:
             for queue in activities:
                 stack.enter_context(backend.serving(queue, long_lived=long_lived))
+            await _wake_obstructed(backend, graphs)
             yield stopped
     finally:
         try:
@@ -88,6 +96,62 @@ async def serve(
         finally:
             poller.stop()
             await asyncio.shield(stopped)
+
+
+def _activities(
+    backend: Backend,
+    graphs: Sequence[ServedGraph],
+    latest: deque[str],
+    observe: Observer,
+    crash: CrashHook | None,
+) -> dict[str, list[Any]]:
+    """By task queue. The plain one takes starts from stock clients, and the retention Schedule."""
+    settings, database, loop = backend.settings, backend.database, asyncio.get_running_loop()
+    books, lookout = Bookkeeping(database, settings, latest), Lookout(database)
+
+    def shared(rules: Rules) -> list[Any]:
+        notify = bool(rules.notify or settings.webhook_url)
+        judging = Judging(database, settings.signing_key, Authority(rules.authorizer, loop), notify, latest)
+        notifying = Notifying(database, settings, rules.notify, loop)
+        return [books.register, books.park, books.finish, judging.decide, notifying.notify]
+
+    activities = {settings.task_queue: [*shared(Rules()), Pruning(database, settings).prune]}
+    for graph in graphs:
+        authority, hook = Authority(graph.rules.authorizer, loop), crash or real_crash(settings.crash_at)
+        tasks = GraphTasks(
+            Stepper(graph, database, settings, authority, lookout, observe, hook),
+            loop,
+            settings.lease_seconds,
+        )
+        activities[graph_queue(settings.task_queue, graph.name)] = [*shared(graph.rules), tasks.advance]
+    return activities
+
+
+def _deployment(settings: Settings) -> WorkerDeploymentConfig | None:
+    """A thread stays on the build that began its turn."""
+    if settings.deployment is None:
+        return None
+    if settings.build_id is None or "." in settings.deployment:
+        raise Refused(
+            "A deployment needs a name without dots, and a build id: --deployment NAME --build-id ID."
+        )
+    version = WorkerDeploymentVersion(
+        checked_name("deployment", settings.deployment), checked_name("build id", settings.build_id)
+    )
+    return WorkerDeploymentConfig(version, True, VersioningBehavior.PINNED)
+
+
+async def _wake_obstructed(backend: Backend, graphs: Sequence[ServedGraph]) -> None:
+    """This worker may be the rollback that they are waiting for."""
+    for graph in graphs:
+        find = functools.partial(
+            threads.obstructed,
+            task_queue=backend.settings.task_queue,
+            graph=graph.name,
+            version=graph.version,
+        )
+        for thread_id in await backend.database.read(find):
+            await Upkeep(backend).wake(thread_id, None)
 
 
 async def _let_settle(client: Client, thread_ids: Collection[str]) -> None:
@@ -113,10 +177,16 @@ class _Poller(threading.Thread):
     """Temporal's workers, one for each queue, on an event loop that no node can block."""
 
     def __init__(
-        self, target: Target, activities: dict[str, list[Any]], lease: float, options: dict[str, Any]
+        self,
+        target: Target,
+        cipher: Cipher,
+        activities: dict[str, list[Any]],
+        lease: float,
+        options: dict[str, Any],
     ) -> None:
         super().__init__(name="perdure-temporal", daemon=True)
         self._temporal, self._activities, self._lease, self._options = target, activities, lease, options
+        self._cipher = cipher
         self._stopping: concurrent.futures.Future[None] = concurrent.futures.Future()
         self.started: concurrent.futures.Future[None] = concurrent.futures.Future()
         self.stopped: concurrent.futures.Future[None] = concurrent.futures.Future()
@@ -140,7 +210,7 @@ class _Poller(threading.Thread):
             self.stopped.set_result(None)
 
     async def _poll(self, executor: concurrent.futures.ThreadPoolExecutor) -> None:
-        client = await connect(self._temporal)
+        client = await connect(self._temporal, self._cipher)
         workers = [self._worker(client, queue, executor) for queue in self._activities]
         running = [asyncio.create_task(worker.run()) for worker in workers]
         self.started.set_result(None)
@@ -154,7 +224,7 @@ class _Poller(threading.Thread):
 
     def _worker(self, client: Client, queue: str, executor: concurrent.futures.ThreadPoolExecutor) -> Worker:
         options: dict[str, Any] = {
-            "workflows": [PerdureThread],
+            "workflows": [PerdureThread, PerdurePrune],
             "activities": self._activities[queue],
             # The sandbox guards against imports that `workflows/` does not have. It would also swap
             # `sys.modules` under users' running nodes, and slow every start.
@@ -167,7 +237,6 @@ class _Poller(threading.Thread):
             "max_concurrent_activities": MAX_ACTIVITIES,
             "max_heartbeat_throttle_interval": timedelta(seconds=min(self._lease / 4, 1)),
             "sticky_queue_schedule_to_start_timeout": timedelta(seconds=2),
-            "graceful_shutdown_timeout": timedelta(seconds=GRACE_SECONDS),
         }
         return Worker(client, task_queue=queue, **(options | self._options))
 

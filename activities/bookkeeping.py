@@ -1,10 +1,7 @@
-"""The activities that keep the database in step with the workflow. None runs a node."""
+"""The activities that keep the thread's row in step with its workflow."""
 
-import asyncio
 import json
 from collections import deque
-from collections.abc import Callable
-from typing import Any
 
 from temporalio import activity
 from temporalio.exceptions import ApplicationError
@@ -14,12 +11,12 @@ from perdure._errors import Refused
 from perdure._settings import Settings
 from perdure._status import ENDED, State
 from perdure._text import brief
-from perdure.activities.envelopes import read_signal, read_start
-from perdure.approvals.authority import Authority
-from perdure.storage import answers, questions, threads, untracked
-from perdure.storage.answers import Verdict
+from perdure.activities.envelopes import read_start
+from perdure.storage import obeying, orders, parking, threads, turns
 from perdure.storage.database import Database, Session
-from perdure.storage.threads import Stage
+from perdure.storage.orders import NewOrder
+from perdure.storage.requests import Request
+from perdure.storage.threads import Stage, ThreadRecord
 
 MAX_SHOWN_BYTES = 4096
 """A question or result over this size stays out of Temporal's history."""
@@ -27,22 +24,16 @@ MAX_SHOWN_QUESTIONS = 100
 
 
 class Bookkeeping:
-    def __init__(
-        self, database: Database, settings: Settings, authority: Authority, latest: deque[str]
-    ) -> None:
-        self._database, self._settings, self._authority = database, settings, authority
-        self.latest = latest
+    def __init__(self, database: Database, settings: Settings, latest: deque[str]) -> None:
+        self._database, self._settings = database, settings
+        self._latest = latest
         """The threads that this worker last kept books for."""
-
-    def all(self) -> list[Callable[..., Any]]:
-        return [self.register, self.decide, self.park, self.finish]
 
     @activity.defn(name=m.REGISTER)
     async def register(self, request: m.Register) -> m.Registered:
         def change(session: Session) -> m.Registered:
-            wanted = read_start(request.execution.thread, request.body, self._settings.signing_key)
-            thread = threads.register(
-                session, wanted, request.task_queue, request.execution.number, Stage.LAUNCHED
+            thread = _take_on(
+                session, request, read_start(request.execution, request.body, self._settings.signing_key)
             )
             lease = self._settings.lease_seconds
             start = m.Start(
@@ -60,86 +51,64 @@ class Bookkeeping:
         except Refused as refusal:
             raise ApplicationError(brief(refusal.reason, 1000), type="Refused", non_retryable=True) from None
 
-    @activity.defn(name=m.DECIDE)
-    async def decide(self, request: m.Decide) -> m.Decided:
-        thread_id, key = request.execution.thread, self._settings.signing_key
-        self.latest.append(thread_id)
-        try:
-            sent = await self._database.write(
-                lambda session: read_signal(session, thread_id, request.signal, key)
-            )
-            verdicts = [await self._judge(thread_id, answer_id) for answer_id in sent]
-        except Refused as refusal:
-            return m.Decided(refused=brief(refusal.reason, 1000))
-        return m.Decided(
-            answered=tuple(verdict.question_id for verdict in verdicts if verdict.settles),
-            refused=next((verdict.reason for verdict in verdicts if verdict.reason), None),
-        )
-
-    async def _judge(self, thread_id: str, answer_id: str) -> Verdict:
-        if verdict := await self._database.write(
-            lambda session: answers.decide(session, thread_id, answer_id)
-        ):
-            return verdict
-        asked = await self._database.read(
-            lambda session: answers.for_authorizer(session, thread_id, answer_id)
-        )
-        objection = await asyncio.to_thread(self._authority.objection, asked)
-        return await self._database.write(
-            lambda session: answers.conclude(session, thread_id, answer_id, objection)
-        )
-
     @activity.defn(name=m.PARK)
     async def park(self, request: m.Park) -> m.Parked:
-        self.latest.append(request.execution.thread)
+        self._latest.append(request.execution.thread)
         return await self._database.write(lambda session: _park(session, request))
 
     @activity.defn(name=m.FINISH)
     async def finish(self, request: m.Finish) -> m.Ended:
-        self.latest.append(request.execution.thread)
+        execution = request.execution
+        self._latest.append(execution.thread)
 
         def change(session: Session) -> m.Ended:
-            threads.end(session, request.execution, request.state, request.reason)
-            return _ending(
-                session, request.execution.thread, request.state, request.reason, request.show_result
-            )
+            turns.end(session, execution, request.state, request.reason)
+            if following := turns.following(session, execution):
+                return m.Ended(state=request.state, next=following)
+            thread = threads.find(session, execution.thread)
+            state = thread.state if thread and thread.execution == execution else request.state
+            return _ending(session, execution.thread, state, request.reason, request.show_result)
 
         return await self._database.write(change)
 
 
+def _take_on(session: Session, request: m.Register, wanted: Request | NewOrder | None) -> ThreadRecord:
+    """A new thread, an order that gives an ended one more to do, or (None) a retry."""
+    thread_id, number = request.execution.thread, request.execution.number
+    if isinstance(wanted, Request):
+        return threads.register(session, wanted, request.task_queue, number, Stage.LAUNCHED)
+    if wanted is None:
+        return threads.reopen(session, thread_id, number, Stage.LAUNCHED)
+    threads.get(session, thread_id, lock=True)
+    orders.submit(session, thread_id, wanted)
+    if refusal := obeying.decide(session, thread_id, wanted.id, execution=number).refusal:
+        raise Refused(refusal)
+    threads.mark_launched(session, request.execution)
+    return threads.get(session, thread_id)
+
+
 def _park(session: Session, request: m.Park) -> m.Parked:
-    """Mark the thread as waiting, unless an answer got in first."""
-    thread = threads.live(session, request.execution, lock=True)
+    thread, awaited = threads.live(session, request.execution, lock=True), set(request.awaiting)
     if thread is None:
-        return m.Parked(state=State.RUNNING, answered=request.awaiting)  # the next activity will say why
-    awaited = set(request.awaiting)
-    open_now = [question for question in questions.unanswered(session, thread.id) if question.id in awaited]
-    shown = tuple(
-        m.OpenQuestion(id=each.id, node=each.node, value=_if_small(each.value_json))
-        for each in open_now[:MAX_SHOWN_QUESTIONS]
+        return m.Parked(state=State.RUNNING, wake=True)  # the next activity will say why
+    state, reason, open_now = parking.park(session, thread, awaited)
+    answered = tuple(sorted(awaited.difference(question.id for question in open_now)))
+    return m.Parked(
+        state=state,
+        reason=reason and brief(reason),
+        questions=tuple(
+            m.OpenQuestion(id=each.id, node=each.node, value=_if_small(each.value_json))
+            for each in open_now[:MAX_SHOWN_QUESTIONS]
+        ),
+        answered=answered,
+        wake=state is State.RUNNING and not answered,
     )
-    if answered := awaited.difference(question.id for question in open_now):
-        return m.Parked(state=State.RUNNING, questions=shown, answered=tuple(sorted(answered)))
-    if blocks := [question for question in open_now if question.is_block]:
-        state, reason = State.BLOCKED, json.loads(blocks[0].value_json)["why"]
-    elif asking := [question for question in open_now if not question.is_pause]:
-        count = "an answer" if len(asking) == 1 else f"{len(asking)} answers"
-        state, reason = (
-            State.WAITING,
-            f"Waiting for {count} at {', '.join(dict.fromkeys(q.node for q in asking))}.",
-        )
-    else:
-        state, reason = State.PAUSED, f"At a breakpoint {', '.join(dict.fromkeys(q.node for q in open_now))}."
-    questions.close_all_but(session, thread.id, awaited)
-    untracked.drop(session, thread.id)
-    threads.set_state(session, request.execution, state, reason)
-    return m.Parked(state=state, reason=brief(reason), questions=shown)
 
 
 def _ending(session: Session, thread_id: str, state: State, reason: str | None, show_result: bool) -> m.Ended:
     if state is State.COMPLETED and show_result:
         result = _if_small(json.dumps(threads.read_json(session, thread_id, "result")))
-        return m.Ended(state=state, result=result or m.TOO_LARGE)
+        return m.Ended(state=state, reason=reason, result=result or m.TOO_LARGE)
     return m.Ended(state=state, reason=reason)
 
 

@@ -4,13 +4,15 @@ import asyncio
 import time
 from collections.abc import Callable, Coroutine, Sequence
 from contextlib import suppress
+from datetime import timedelta
 from typing import Any
 
 from temporalio import activity
 from temporalio.common import RawValue
 from temporalio.exceptions import ApplicationError
+from temporalio.service import RPCError
 
-from perdure._messages import Advance, Outcome
+from perdure._messages import Advance, Kind, Outcome
 from perdure.graphs.stepping import Stepper, Superseded
 
 _Advancing = Callable[[], Coroutine[Any, Any, Outcome]]
@@ -27,8 +29,10 @@ class GraphTasks:
         """Dynamic, because the activity's type is the node's name."""
         request = activity.payload_converter().from_payload(arguments[0].payload, Advance)
         info = activity.info()
-        clock_lead = max(0.0, info.started_time.timestamp() - time.time())
-        visit = _Visit(lambda: self._stepper.advance(request, info.attempt, clock_lead), self._graph_loop)
+        lead = clock_lead()
+        if request.work and await _was_cancelled_in_the_queue(info):
+            return Outcome(kind=Kind.HALTED)
+        visit = _Visit(lambda: self._stepper.advance(request, info.attempt, lead), self._graph_loop)
         lease = info.heartbeat_timeout
         beat = min(lease.total_seconds() / 4, 0.5) if lease else 0.5
         try:
@@ -41,6 +45,22 @@ class GraphTasks:
             return visit.outcome.result().model_copy(update={"lease_seconds": self._lease})
         except Superseded as error:
             raise ApplicationError(str(error), type="Superseded", non_retryable=True) from None
+
+
+def clock_lead() -> float:
+    """As an activity starts: how far Temporal's clock is ahead of ours, as it is when a test skips time."""
+    return max(0.0, activity.info().started_time.timestamp() - time.time())
+
+
+async def _was_cancelled_in_the_queue(info: activity.Info) -> bool:
+    """While no worker was up, the workflow could not act on a cancel. Its node must not start meanwhile."""
+    if (info.started_time - info.scheduled_time).total_seconds() < 1 or info.workflow_id is None:
+        return False
+    with suppress(RPCError):
+        handle = activity.client().get_workflow_handle(info.workflow_id, run_id=info.workflow_run_id)
+        seen = await handle.describe(rpc_timeout=timedelta(seconds=0.5))
+        return seen.raw_description.workflow_extended_info.cancel_requested
+    return False
 
 
 class _Visit:

@@ -15,21 +15,15 @@ from perdure import Approval
 from perdure._halts import Abort
 from perdure.approvals import signing
 from tests.support.bank import Bank
-from tests.support.graphs import recorded_answers
+from tests.support.graphs import asked, node, recorded_answers
 from tests.support.shell import PERDURE
-from tests.test_effects import node, paying_agent, tools_in_one_task
+from tests.test_effects import paying_agent, tools_in_one_task
 
 KEY = "k" * 32
 
 
 def paying(bank):
     return node(lambda state: {"log": [bank.pay("ada", state.get("value", 500))]})
-
-
-async def asked(client, input=None, **options):
-    thread = await client.start("g", input or {}, **options)
-    [question] = (await thread.wait()).interrupts
-    return thread, question
 
 
 async def events(thread):

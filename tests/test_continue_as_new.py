@@ -1,11 +1,13 @@
 """On a server that asks for continue-as-new after every few events, nothing is dropped."""
 
 import pytest
+from langgraph.types import interrupt
 
+import perdure
 from perdure._settings import Settings
 from perdure._temporal import embedded
 from tests.graphs import reference, traps
-from tests.support.graphs import histories, recorded_answers
+from tests.support.graphs import asked, histories, in_state, node, recorded_answers, until
 from tests.support.parity import Finishes, build, on_perdure, on_plain
 
 CASES = reference.CASES | traps.CASES
@@ -64,3 +66,17 @@ async def test_open_questions_and_unread_signals_are_carried(impatient):
         assert (await thread.result())["log"] == ["bump", "approval: yes", "double"]
         assert len(await recorded_answers(client)) == 31
         assert len(await histories(client, thread.id)) > 2
+
+
+async def test_timers_and_queued_turns_are_carried(impatient):
+    told = []
+    impatient.notify = told.append
+    graph = node(lambda state: {"log": [state["value"] or interrupt("?")]})
+    async with impatient.serve({"g": graph}) as client:
+        timers = perdure.Timers(remind_every=1, expire_after=3.5, on_expiry="default", default="expired")
+        thread, _ = await asked(client, {"value": None}, timers=timers)
+        await thread.send({"value": "second turn"}, if_busy="enqueue")
+        assert (await in_state(thread, "completed")).result["log"] == ["expired", "second turn"]
+        assert len(await histories(client, thread.id)) > 3
+        await until(lambda: told[-1].event == "expired")
+    assert "reminder" in {notice.event for notice in told}

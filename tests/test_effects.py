@@ -19,13 +19,9 @@ import perdure
 from perdure import Absent, Done, Pending, Unknown
 from tests.graphs.reference import ScriptedModel
 from tests.support.bank import Bank
-from tests.support.graphs import at_once, histories, in_turn
+from tests.support.graphs import at_once, histories, in_turn, node
 
 AGAIN = RetryPolicy(max_attempts=2, initial_interval=0.001, jitter=False, retry_on=KeyError)
-
-
-def node(action):
-    return in_turn(("node", action))
 
 
 def paying_agent(pay, *names, **options):

@@ -10,11 +10,13 @@ from langgraph.checkpoint.memory import InMemorySaver
 from langgraph.checkpoint.sqlite import SqliteSaver
 from langgraph.pregel import Pregel, _algo, _loop, _runner
 from langgraph.store.sqlite import SqliteStore
-from langgraph.types import Command
+from langgraph.types import Command, interrupt
 
-from perdure.graphs import internals
+from perdure.graphs import fitting, internals, renames
+from perdure.graphs.internals import loops
 from perdure.storage import checkpoints
 from tests.graphs import reference
+from tests.support.graphs import at_once
 from tests.support.shell import ROOT
 
 
@@ -28,15 +30,14 @@ def test_no_other_module_imports_langgraphs_private_names():
         for node in ast.walk(ast.parse(file.read_text())):
             if isinstance(node, ast.Import | ast.ImportFrom):
                 names = [f"{getattr(node, 'module', '')}.{each.name}".strip(".") for each in node.names]
-                users |= {file.name for name in names if name.startswith("langgraph") and "._" in name}
-    assert users == {"internals.py"}
+                users |= {file.parent.name for name in names if name.startswith("langgraph") and "._" in name}
+    assert users == {"internals"}
 
 
-@pytest.mark.parametrize(
-    "ours", [internals._Watched, internals._WatchedAsync, internals._Nested, internals._Root]
-)
+@pytest.mark.parametrize("ours", [loops._Watched, loops._WatchedAsync, loops.Nested, loops.Root])
 def test_the_loop_methods_we_override_keep_their_signatures(ours):
     added = {"_note_error", "_labels", "_stop_at_breakpoint", "at_breakpoint", "pause_here", "mark_call_site"}
+    added |= {"adopt_renames", "_require_nodes"}
     for name, method in vars(ours).items():
         if inspect.isfunction(method):
             stock = getattr(_loop.AsyncPregelLoop, name, None)
@@ -74,7 +75,20 @@ def test_the_loop_has_gained_no_argument_that_open_loop_does_not_know():
 def test_the_reserved_channel_names_are_as_we_spell_them():
     assert {keys.INTERRUPT, keys.TASKS, keys.RESUME, keys.RETURN} < checkpoints._FIELD_NAMES.keys()
     assert keys.ERROR == "__error__"
-    assert f"{internals._TRIGGER}bump" in reference.linear().compile().channels
+    assert f"{renames.BRANCH}bump" in reference.linear().compile().channels
+    assert fitting.SENDS == keys.TASKS
+    joined = (
+        at_once(("a", lambda _: {}), ("b", lambda _: {}))
+        .add_node("c", lambda _: {})
+        .add_edge(["a", "b"], "c")
+        .compile()
+    )
+    assert renames.channel("join:x+b:y", {"x": "a", "y": "c"}) in joined.channels
+
+
+def test_interrupt_counts_itself_with_its_question_in_a_variable_called_value():
+    assert interrupt.__code__.co_varnames[0] == "value"
+    assert "interrupt_counter" in interrupt.__code__.co_names
 
 
 async def test_outside_perdure_langgraph_is_as_it_was():

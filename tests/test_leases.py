@@ -28,7 +28,9 @@ from perdure._settings import Settings
 from perdure._status import State
 from perdure.approvals.authority import Authority
 from perdure.effects.declaration import Declaration
+from perdure.effects.metering import Meter
 from perdure.effects.performing import Call
+from perdure.effects.rules import Rules
 from perdure.effects.scope import Attempt, Scope
 from perdure.storage import ledger, schema, threads
 from perdure.storage.checkpoints import Checkpoints
@@ -59,7 +61,17 @@ def new_thread(database):
 
 def attempt_with(database, thread, lease, clock=lambda: 0):
     return Attempt(
-        database, lease, thread, Authority(None, None), {}, {}, clock, 0, 99, lambda point, name: None
+        database,
+        lease,
+        thread,
+        Authority(None, None),
+        Rules(),
+        clock,
+        0,
+        99,
+        lambda *_: None,
+        Meter(thread.id),
+        None,
     )
 
 

@@ -3,6 +3,7 @@
 Open threads replay through this code. A change to the order of its commands needs `workflow.patched`.
 """
 
+from perdure.workflows.prune import PerdurePrune
 from perdure.workflows.thread import PerdureThread
 
-__all__ = ["PerdureThread"]
+__all__ = ["PerdurePrune", "PerdureThread"]

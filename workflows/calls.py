@@ -1,5 +1,7 @@
-"""How the workflow schedules its activities."""
+"""How the workflow schedules its activities and its timers."""
 
+from collections.abc import Callable
+from contextlib import suppress
 from datetime import timedelta
 from typing import TypeVar
 
@@ -14,7 +16,7 @@ MAX_LOST_ATTEMPTS = 20
 """How often one task may lose its worker or its database. A node that kills its worker ends here."""
 
 _FIRST, _LONGEST = timedelta(milliseconds=200), timedelta(seconds=10)
-_UNTIL_IT_WORKS = RetryPolicy(initial_interval=_FIRST, maximum_interval=_LONGEST)
+UNTIL_IT_WORKS = RetryPolicy(initial_interval=_FIRST, maximum_interval=_LONGEST)
 _AFTER_A_LOSS = RetryPolicy(
     initial_interval=_FIRST,
     backoff_coefficient=1.5,
@@ -23,24 +25,24 @@ _AFTER_A_LOSS = RetryPolicy(
 )
 
 
-def start_bookkeeping(
-    name: str, request: Message, reply: type[T], lease: float
-) -> workflow.ActivityHandle[T]:
-    """A short, idempotent database transaction that runs none of the user's code."""
-    return workflow.start_activity(
+async def within(seconds: float | None, summary: str, condition: Callable[[], bool]) -> bool:
+    """Whether `condition` came to hold before a timer, which Temporal's UI shows as `summary`, fired."""
+    with suppress(TimeoutError):
+        if not condition():
+            await workflow.wait_condition(condition, timeout=seconds, timeout_summary=summary)
+    return condition()
+
+
+async def bookkeeping(name: str, request: Message, reply: type[T], lease: float) -> T:
+    """A short, idempotent database transaction that runs no node."""
+    result: T = await workflow.execute_activity(
         name,
         request,
         result_type=reply,
         start_to_close_timeout=timedelta(seconds=max(lease, 5)),
-        retry_policy=_UNTIL_IT_WORKS,
+        retry_policy=UNTIL_IT_WORKS,
     )
-
-
-async def bookkeeping(name: str, request: Message, reply: type[T], lease: float) -> T:
-    """If the workflow is cancelled meanwhile, this raises `CancelledError` and the activity goes on."""
-    handle = start_bookkeeping(name, request, reply, lease)
-    await workflow.wait_condition(handle.done)
-    return handle.result()
+    return result
 
 
 async def advance(request: Advance, lease: float) -> Outcome:

@@ -2,13 +2,12 @@
 
 import asyncio
 from collections.abc import Sequence
-from contextlib import suppress
 
 from temporalio import workflow
 from temporalio.exceptions import ActivityError, ApplicationError
 
 from perdure._messages import Kind, Outcome, Work
-from perdure.workflows.calls import MAX_LOST_ATTEMPTS, advance
+from perdure.workflows.calls import MAX_LOST_ATTEMPTS, advance, within
 from perdure.workflows.inbox import Inbox
 from perdure.workflows.leases import Leases
 
@@ -34,15 +33,19 @@ class Step:
         return any(self._inbox.has_answer(ids) for _, ids in self._stopped)
 
     async def run(self) -> Outcome:
-        """Work until the step is over, or until all that is left of it needs an answer (STOPPED)."""
+        """Work until the step is over, or is off, or all that is left of it needs an answer (STOPPED)."""
         last = Outcome(kind=Kind.STOPPED)
         while self._running or self.can_go_on():
-            await workflow.wait_condition(lambda: self.can_go_on() or any(t.done() for t in self._running))
+            await workflow.wait_condition(
+                lambda: self._inbox.says_stop or self.can_go_on() or any(t.done() for t in self._running)
+            )
+            if self._inbox.says_stop:
+                return await self._end(Outcome(kind=Kind.HALTED))
             for task in [task for task in self._running if task.done()]:
                 self._running.remove(task)
                 part, last = task.result()
-                if last.kind is Kind.FAILED:
-                    return last
+                if last.kind in (Kind.FAILED, Kind.HALTED):
+                    return await self._end(last)
                 if last.kind is Kind.STOPPED:
                     self._stopped.append((part, last.awaiting))
             for part, ids in [each for each in self._stopped if self._inbox.has_answer(each[1])]:
@@ -51,15 +54,15 @@ class Step:
                 self._start(part)
         return Outcome(kind=Kind.STOPPED) if self._stopped else last
 
-    async def halt(self, grace: float = 0) -> None:
-        """Start nothing more. Give running tasks `grace` seconds to finish, then cancel them."""
+    async def _end(self, outcome: Outcome) -> Outcome:
+        """Start nothing more, and wait for what is running. Those that must stop see that for themselves."""
         self._halting = True
-        if grace and not self._is_idle():
-            with suppress(TimeoutError):
-                await workflow.wait_condition(self._is_idle, timeout=grace)
-        for task in self._running:
-            task.cancel()
+        # A sibling of a failed task may be half-way through a payment, so it gets a lease to finish.
+        if outcome.kind is Kind.FAILED and not await within(self._leases.seconds, "grace", self._is_idle):
+            for task in self._running:
+                task.cancel()
         await workflow.wait_condition(self._is_idle)
+        return outcome
 
     def _is_idle(self) -> bool:
         return all(task.done() for task in self._running)
@@ -71,20 +74,18 @@ class Step:
         faults = 0
         while True:
             outcome = await self._attempt(part, faults)
+            self._inbox.timers.note(outcome.agenda)
             if outcome.moved:
                 part, faults = None, 0
             if outcome.kind is not Kind.AGAIN:
                 return part, outcome
             faults += outcome.is_fault
-            with suppress(TimeoutError):
-                await workflow.wait_condition(
-                    lambda: self._halting, timeout=max(outcome.delay, 0.001), timeout_summary="backoff"
-                )
+            await within(max(outcome.delay, 0.001), "backoff", lambda: self._halting)
 
     async def _attempt(self, part: _Part, faults: int) -> Outcome:
         async with self._slots:
             if self._halting:
-                return Outcome(kind=Kind.FAILED)
+                return Outcome(kind=Kind.HALTED)
             try:
                 return await advance(self._leases.grant(part, faults), self._leases.seconds)
             except ActivityError as error:

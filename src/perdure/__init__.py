@@ -7,39 +7,65 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from perdure._approval import Approval, Authorization
-from perdure._errors import BadValue, NotDone, PerdureError, Refused, Rejected, ThreadFailed, Unavailable
-from perdure._status import AuditEntry, Effect, Interrupt, State, Status
+from perdure._errors import (
+    BadValue,
+    Expired,
+    NotDone,
+    PerdureError,
+    Refused,
+    Rejected,
+    ThreadFailed,
+    Unavailable,
+)
+from perdure._limits import Budget, Timers
+from perdure._migration import Finding, Migration
+from perdure._status import AuditEntry, Effect, Interrupt, Notice, Pruned, State, Status, Usage
 
 if TYPE_CHECKING:
     from perdure._embedded import embedded
     from perdure.client import Client, Thread
+    from perdure.effects.artifacts import Artifact
     from perdure.effects.declaration import Absent, Done, Pending, Unknown
     from perdure.effects.decorator import effect, idempotency_key
+    from perdure.effects.waiting import Callback, sleep, timed, wait_for
 
 __all__ = [
     "Absent",
     "Approval",
+    "Artifact",
     "AuditEntry",
     "Authorization",
     "BadValue",
+    "Budget",
+    "Callback",
     "Client",
     "Done",
     "Effect",
+    "Expired",
+    "Finding",
     "Interrupt",
+    "Migration",
     "NotDone",
+    "Notice",
     "Pending",
     "PerdureError",
+    "Pruned",
     "Refused",
     "Rejected",
     "State",
     "Status",
     "Thread",
     "ThreadFailed",
+    "Timers",
     "Unavailable",
     "Unknown",
+    "Usage",
     "effect",
     "embedded",
     "idempotency_key",
+    "sleep",
+    "timed",
+    "wait_for",
 ]
 
 # Loaded on first use: Temporal's SDK and LangGraph take about a second to import.
@@ -48,6 +74,8 @@ _HOMES = {
     **dict.fromkeys(["Client", "Thread"], "perdure.client"),
     **dict.fromkeys(["Absent", "Done", "Pending", "Unknown"], "perdure.effects.declaration"),
     **dict.fromkeys(["effect", "idempotency_key"], "perdure.effects.decorator"),
+    **dict.fromkeys(["Callback", "sleep", "timed", "wait_for"], "perdure.effects.waiting"),
+    "Artifact": "perdure.effects.artifacts",
 }
 
 if not TYPE_CHECKING:

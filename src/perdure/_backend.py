@@ -59,7 +59,7 @@ class Backend:
 
     async def temporal(self) -> Client:
         async with self._connecting:
-            self._client = self._client or await connect(await self.target())
+            self._client = self._client or await connect(await self.target(), self.database.cipher)
         return self._client
 
     async def temporal_if_up(self) -> Client | None:

@@ -1,6 +1,7 @@
 """Crashing a user's graph at every named point in turn."""
 
 import threading
+import time
 import uuid
 from collections import Counter
 from collections.abc import Awaitable, Callable, Iterable
@@ -58,13 +59,16 @@ class CrashTest:
     async def _to_the_end(self, thread: Thread) -> Status:
         while True:
             async for _ in polling():
-                if (status := await thread.status()).state is not State.RUNNING:
+                status = await thread.status()
+                if status.state is not State.RUNNING and (status.interrupts or not status.wakes_at):
                     break
                 if self.skip:
-                    await self.skip(1)
+                    await self.skip(
+                        max(1, status.wakes_at.timestamp() - time.time()) if status.wakes_at else 1
+                    )
             if status.state is State.PAUSED:
                 await thread.resume()
-            elif status.state is State.WAITING:
+            elif status.state is State.WAITING and status.interrupts:
                 await self._answer(thread, status.interrupts[0])
             else:
                 return status

@@ -1,4 +1,4 @@
-"""Getting a client's answer to its thread, and the verdict back."""
+"""Getting a client's answer or order to its thread, and the verdict back."""
 
 import asyncio
 import time
@@ -11,15 +11,17 @@ from perdure._backend import Backend
 from perdure._errors import PerdureError, Refused, Unavailable
 from perdure._executions import Executions
 from perdure._messages import graph_queue
-from perdure._status import State
-from perdure.storage import answers, questions, threads
+from perdure._status import ENDED, State
+from perdure.storage import answers, obeying, orders, questions, threads
 from perdure.storage.answers import Answer, Ruling, Verdict
 from perdure.storage.database import Session
-from perdure.storage.threads import ThreadRecord
+from perdure.storage.orders import NewOrder, Order
+from perdure.storage.threads import Stage, ThreadRecord
 
 WORKER_SECONDS = 3
 """How long to wait for a check that only a worker, with the graph's code, can make."""
 AUTHORIZER_WAIT_SECONDS = 15
+UPDATE_SECONDS = 10
 
 
 @dataclass(frozen=True)
@@ -49,14 +51,82 @@ class Delivery:
         if verdict.ruling is Ruling.REFUSED:
             raise Refused(verdict.reason or "Refused.")
 
+    async def order(self, kind: str, body: dict[str, Any], by: str | None) -> Order:
+        """As `send`. An order that gives an ended thread more to do also launches its workflow."""
+        new, database, thread_id = (
+            NewOrder(uuid.uuid4().hex, kind, body, by),
+            self.backend.database,
+            self.thread_id,
+        )
+        before = await self._record()
+        await self.backend.temporal()
+        launches, number = (
+            kind in ("send", "compensate"),
+            threads.next_execution(after=before.execution.number + 1),
+        )
+        before = await self.executions.verified(before) if launches else before
+
+        def decide(session: Session, objection: str | None = None) -> tuple[Order, ThreadRecord]:
+            orders.submit(session, thread_id, new)
+            decided = obeying.decide(session, thread_id, new.id, objection=objection, execution=number)
+            return decided, threads.get(session, thread_id)
+
+        try:
+            # A queued turn needs no signal: the workflow finds it as the turn before it ends.
+            if not launches or body.get("if_busy") == "interrupt":
+                await database.write(lambda session: orders.submit(session, thread_id, new))
+                await self._signal_order(new)
+        except PerdureError as error:
+            reason = str(error)
+            if (await database.write(lambda session: decide(session, reason)))[0].refusal:
+                raise
+        order, after = await database.write(decide)
+        if order.refusal:
+            raise Refused(order.refusal)
+        if launches and after.stage is Stage.REGISTERED and after.state is State.RUNNING:
+            await self.launch(after)
+        return order
+
+    async def launch(self, thread: ThreadRecord) -> None:
+        try:
+            await self.executions.launch(thread, replace=True)
+        except PerdureError as error:
+            await self.executions.write_off(thread, f"It did not start. {error}")
+            raise
+
+    async def until_applied(self, update: Order) -> None:
+        """Only a worker has the reducers. If one is up, wait for it to apply the update or turn it down."""
+        record, database = await self._record(), self.backend.database
+        if record.state in ENDED or not await self.backend.is_served(
+            graph_queue(record.task_queue, record.graph)
+        ):
+            return
+        async for _ in polling(UPDATE_SECONDS):
+            now = await database.read(lambda session: orders.find(session, self.thread_id, update.id))
+            if now and now.refusal:
+                raise Refused(now.refusal)
+            if now is None or now.stage != orders.Stage.QUEUED or (await self._record()).obstacle:
+                return
+
+    async def _signal_order(self, order: NewOrder) -> None:
+        if (await self._record()).state in ENDED:
+            return
+        if not await self.executions.signal(self.thread_id, order.kind, {"order_id": order.id}):
+            now = await self.executions.verified(await self._record(), trust_absence=order.kind == "cancel")
+            if now.state not in ENDED and now.stage is not Stage.REGISTERED:
+                raise self._no_workflow()
+
+    def _no_workflow(self) -> Refused:
+        return Refused(
+            f"Thread {self.thread_id!r} has no open workflow in Temporal. Check the TEMPORAL_* settings; "
+            "if they are right, retry the thread and send this again."
+        )
+
     async def _signal_and_decide(self, signal: str, answer: Answer) -> Verdict:
         database = self.backend.database
         if not await self.executions.signal(self.thread_id, signal, {"answer_id": answer.id}):
             await self.executions.verified(await self._record())
-            raise Refused(
-                f"Thread {self.thread_id!r} has no open workflow in Temporal. Check the TEMPORAL_* settings; "
-                "if they are right, retry the thread and answer again."
-            )
+            raise self._no_workflow()
         if verdict := await database.write(
             lambda session: answers.decide(session, self.thread_id, answer.id)
         ):

@@ -2,7 +2,7 @@
 
 import dataclasses
 import os
-from collections.abc import AsyncIterator, Mapping
+from collections.abc import AsyncIterator, Callable, Mapping
 from contextlib import asynccontextmanager
 from typing import Any
 
@@ -10,11 +10,14 @@ from perdure._approval import Authorizer
 from perdure._backend import Backend
 from perdure._errors import Refused
 from perdure._settings import Settings, load_settings
+from perdure._status import Notice
 from perdure._temporal.connection import Target, configured_target
 from perdure.client import Client
-from perdure.graphs.protections import read_protections
+from perdure.effects.artifacts import using
+from perdure.graphs.config_file import read_rules
 from perdure.graphs.served import ServedGraph
 from perdure.graphs.targets import find_config
+from perdure.storage.artifacts import Shelf
 from perdure.worker import serve
 
 
@@ -23,15 +26,18 @@ async def embedded(
     graphs: Mapping[str, Any],
     *,
     home: str | os.PathLike[str] | None = None,
+    config: str | os.PathLike[str] | None = None,
     authorizer: Authorizer | None = None,
+    notify: Callable[[Notice], Any] | None = None,
 ) -> AsyncIterator[Client]:
     """Serve `graphs`, by name, for the length of the block. Threads outlive it, in `home`.
 
     The settings are those of `perdure run`: the embedded server and SQLite, unless the environment
-    selects a cluster or PostgreSQL. Nodes run on the caller's event loop. `authorizer` takes the place of
-    the one in perdure.toml.
+    selects a cluster or PostgreSQL. Nodes run on the caller's event loop. `config` is the path of a
+    perdure.toml. `authorizer` and `notify` take the place of those in it.
     """
-    async with serving(graphs, load_settings(home=home), configured_target(), authorizer) as client:
+    settings = load_settings(home=home, config=config)
+    async with serving(graphs, settings, configured_target(), authorizer, notify) as client:
         yield client
 
 
@@ -41,15 +47,19 @@ async def serving(
     settings: Settings,
     target: Target | None,
     authorizer: Authorizer | None,
+    notify: Callable[[Notice], Any] | None,
     **options: Any,
 ) -> AsyncIterator[Client]:
     if not isinstance(graphs, Mapping):
         raise Refused('Give the graphs by name, as in {"ticket": graph}.')
     served = []
     for name, graph in graphs.items():
-        protections = read_protections(find_config(settings.config), name)
-        protections = dataclasses.replace(protections, authorizer=authorizer or protections.authorizer)
-        served.append(ServedGraph(name, graph, protections=protections))
+        rules = read_rules(find_config(settings.config), name)
+        rules = dataclasses.replace(
+            rules, authorizer=authorizer or rules.authorizer, notify=notify or rules.notify
+        )
+        served.append(ServedGraph(name, graph, rules=rules, build=settings.build_id))
     backend = await Backend.open(settings, target)
     async with Client(backend) as client, serve(backend, served, **options):
-        yield client
+        with using(Shelf(settings.artifacts, backend.database.cipher)):
+            yield client

@@ -30,8 +30,12 @@ class NotDone(PerdureError):
 
 
 class Rejected(PerdureError):
-    """An approver turned a guarded effect down, so it did not run."""
+    """An approver turned an effect down, or an agent went outside its lists. Nothing was done."""
 
     def __init__(self, action: str, by: str, reason: str | None) -> None:
         super().__init__(f"{by} rejected {action}" + (f": {reason}" if reason else "."))
         self.action, self.by, self.reason = action, by, reason
+
+
+class Expired(PerdureError, TimeoutError):
+    """The callback that `wait_for` awaited did not come in time."""

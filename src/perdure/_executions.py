@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import time
+import uuid
 from contextlib import suppress
 from datetime import timedelta
 
@@ -16,7 +17,8 @@ from perdure._errors import Refused, Unavailable
 from perdure._messages import WORKFLOW, Start, graph_queue
 from perdure._status import ENDED, State
 from perdure._text import brief
-from perdure.storage import threads
+from perdure.storage import obeying, threads
+from perdure.storage.database import Session
 from perdure.storage.threads import Stage, ThreadRecord
 
 logger = logging.getLogger("perdure")
@@ -26,6 +28,7 @@ LAUNCH_SECONDS = 30
 _TIMEOUT = timedelta(seconds=10)
 _MEMO = "perdure_execution"
 _ABSENT = "Temporal has no workflow for it."
+_CANCELLING = "Temporal has been asked to cancel it."
 
 
 class Executions:
@@ -52,10 +55,15 @@ class Executions:
         await self._backend.database.write(lambda session: threads.mark_launched(session, thread.execution))
 
     async def signal(self, thread_id: str, name: str, body: dict[str, str]) -> bool:
-        """False if the workflow is not open."""
+        """False if the workflow is not open. A cancel goes as Temporal's own, to show as one there."""
         handle = (await self._backend.temporal()).get_workflow_handle(thread_id)
         try:
-            await handle.signal(name, body, rpc_timeout=_TIMEOUT)
+            if name != "cancel":
+                await handle.signal(name, body, rpc_timeout=_TIMEOUT)
+            elif (await handle.describe(rpc_timeout=_TIMEOUT)).close_time:
+                return False
+            else:
+                await handle.cancel(rpc_timeout=_TIMEOUT)
         except RPCError as error:
             if error.status is RPCStatusCode.NOT_FOUND:
                 return False
@@ -85,6 +93,8 @@ class Executions:
             self._quiet_until = time.monotonic() + 30
             logger.warning("%s This status is the database's alone.", error)
             return thread
+        if fate is _CANCELLING:
+            return await self._backend.database.write(lambda session: _note_cancellation(session, thread))
         return await self.write_off(thread, fate) if fate else thread
 
     async def write_off(self, thread: ThreadRecord, fate: str) -> ThreadRecord:
@@ -93,19 +103,21 @@ class Executions:
         return await database.read(lambda session: threads.get(session, thread.id))
 
     async def _fate(self, thread: ThreadRecord) -> str | None:
-        """What became of the workflow, if it is no longer open."""
+        """What became of the workflow, if it is no longer open or is being cancelled."""
         client = await self._backend.temporal_if_up()
         if client is None:
             return None
         handle = client.get_workflow_handle(thread.id)
         try:
-            status = (await handle.describe(rpc_timeout=timedelta(seconds=3))).status
+            seen = await handle.describe(rpc_timeout=timedelta(seconds=3))
         except RPCError as error:
             if error.status is not RPCStatusCode.NOT_FOUND:
                 raise
             return _ABSENT
+        status = seen.status
         if status in (None, WorkflowExecutionStatus.RUNNING, WorkflowExecutionStatus.CONTINUED_AS_NEW):
-            return None
+            is_news = seen.raw_description.workflow_extended_info.cancel_requested and not thread.is_ending
+            return _CANCELLING if is_news else None
         try:
             await handle.result(follow_runs=False)
         except WorkflowFailureError as error:
@@ -131,6 +143,13 @@ class Executions:
         except WorkflowAlreadyStartedError:
             return False
         return True
+
+
+def _note_cancellation(session: Session, thread: ThreadRecord) -> ThreadRecord:
+    """The workflow would do this itself, but it needs a worker."""
+    if threads.live(session, thread.execution, lock=True):
+        obeying.take_cancellation(session, thread.id, uuid.uuid4().hex)
+    return threads.get(session, thread.id)
 
 
 def _unavailable(action: str, error: RPCError) -> Unavailable:

@@ -18,11 +18,15 @@ class Wait(Halt):
 
 
 class Hold(Halt):
-    """Run it again once a person has answered this question."""
+    """Run it again once a person, a timer or a callback has answered this question."""
 
     def __init__(self, question_id: str, value: object) -> None:
         super().__init__(question_id)
         self.question_id, self.value = question_id, value
+
+
+class Obstacle(Halt):
+    """The thread cannot go on as things are, and blocks. This code does not fit it, or a file is gone."""
 
 
 class Abort(Halt):
@@ -31,3 +35,7 @@ class Abort(Halt):
 
 class LeaseLost(Abort):
     """A later attempt has the task, or the thread has ended."""
+
+
+class Stopped(Abort):
+    """The thread has been told to stop. The workflow will ask the database what follows."""

@@ -13,12 +13,19 @@ from perdure._status import State
 WORKFLOW = "PerdureThread"
 ANSWER_SIGNAL = "answer"
 RESUME_SIGNAL = "resume"
+RING = "perdure.ring"
+CANCELLED = "perdure.cancelled"
+"""These two are signals that the workflow gives itself: a timer has fired; Temporal has cancelled it."""
+
+PRUNE_WORKFLOW = "PerdurePrune"
 
 REGISTER = "perdure.register"
 PLAN = "perdure.plan"
 DECIDE = "perdure.decide"
 PARK = "perdure.park"
 FINISH = "perdure.finish"
+NOTIFY = "perdure.notify"
+PRUNE = "perdure.prune"
 
 PAUSE_PREFIX = "pause:"
 """A static breakpoint is a question that takes no value. Its id is this, then its checkpoint's id."""
@@ -27,13 +34,22 @@ APPROVAL_PREFIX = "approval:"
 """A guarded effect's request for a grant."""
 BLOCK_PREFIX = "effect:"
 """An effect whose outcome a person must settle."""
+BUDGET_PREFIX = "budget:"
+"""A spent budget. Raising it is the answer."""
+WAIT_PREFIX = "wait:"
+"""A sleep, or a wait for a callback."""
 
 TOO_LARGE = '"(too large to show here: see `perdure status`)"'
 
 
 def is_perdures_own(question_id: str) -> bool:
     """Whether Perdure asked this question, and not a node's `interrupt()`."""
-    return question_id.startswith((PAUSE_PREFIX, APPROVAL_PREFIX, BLOCK_PREFIX))
+    return question_id.startswith((PAUSE_PREFIX, APPROVAL_PREFIX, BLOCK_PREFIX, BUDGET_PREFIX, WAIT_PREFIX))
+
+
+def is_interrupt(question_id: str) -> bool:
+    """Whether a status lists this among its interrupts."""
+    return question_id.startswith(APPROVAL_PREFIX) or not is_perdures_own(question_id)
 
 
 def graph_queue(task_queue: str, graph: str) -> str:
@@ -46,11 +62,11 @@ class Message(BaseModel):
 
 
 class Execution(Message):
-    """One go at a thread, from a start or a retry to its end, across continue-as-new."""
+    """One go at a thread, from a start, a retry or a new turn to its end, across continue-as-new."""
 
     thread: str
     number: int
-    """Grows with each retry. What a superseded execution writes to the thread is dropped."""
+    """Grows with each one. What a superseded execution writes to the thread is dropped."""
 
 
 class Signal(Message):
@@ -62,6 +78,16 @@ class Signal(Message):
     """The one JSON argument as text: "" if there was none, None if it was anything else."""
     pauses: tuple[str, ...] = ()
     """The breakpoints that were holding the thread when the signal arrived."""
+    now: float = 0
+    """RING: Temporal's time."""
+
+
+class Agenda(Message):
+    """What the database wants of the workflow, beside running the graph."""
+
+    alarm: float | None = None
+    """When to ring next, on Temporal's clock."""
+    has_notices: bool = False
 
 
 class OpenQuestion(Message):
@@ -83,6 +109,7 @@ class Start(Message):
     """The latest `Advance.sequence`, carried across continue-as-new."""
     inbox: tuple[Signal, ...] = ()
     parked: "Parked | None" = None
+    agenda: Agenda = Agenda()
 
     @property
     def task_timeout(self) -> timedelta:
@@ -134,6 +161,9 @@ class Kind(StrEnum):
     AGAIN = "again"
     FAILED = "failed"
     COMPLETED = "completed"
+    HALTED = "halted"
+    """The step is off. Once its other parts have stopped, plan again from the database."""
+    CANCELLED = "cancelled"
 
 
 class Outcome(Message):
@@ -141,7 +171,7 @@ class Outcome(Message):
     next: tuple[Work, ...] = ()
     concurrency: int | None = None
     awaiting: tuple[str, ...] = ()
-    """STOPPED: an answer to any of these lets the work go on."""
+    """STOPPED: an answer to any of these lets the work go on. With none, only a `wake` does."""
     delay: float = 0
     """AGAIN: the seconds to wait first."""
     is_fault: bool = True
@@ -151,6 +181,7 @@ class Outcome(Message):
     moved: bool = False
     """The thread has left the checkpoint that the work was for."""
     reason: str | None = None
+    agenda: Agenda = Agenda()
 
 
 class Decide(Message):
@@ -162,6 +193,13 @@ class Decided(Message):
     answered: tuple[str, ...] = ()
     refused: str | None = None
     """Why. A signal has no reply, so this is where a sender with only Temporal's CLI can read it."""
+    stop: bool = False
+    """The thread has been told to stop. Running activities see that for themselves."""
+    wake: bool = False
+    """Something has changed that a thread at rest should plan again for."""
+    agenda: Agenda = Agenda()
+    next: Execution | None = None
+    """The thread had ended, and this signal began a turn, which is this workflow's to run."""
 
 
 class Park(Message):
@@ -175,6 +213,7 @@ class Parked(Message):
     questions: tuple[OpenQuestion, ...] = ()
     answered: tuple[str, ...] = ()
     """Awaited questions that turned out to be answered. If there are any, the thread runs on."""
+    wake: bool = False
 
 
 class Finish(Message):
@@ -189,3 +228,5 @@ class Ended(Message):
     reason: str | None = None
     result: str | None = None
     """As JSON text, when it was asked for and is small."""
+    next: Execution | None = None
+    """A queued turn has begun, which is this workflow's to run."""

@@ -1,9 +1,10 @@
 """Settings, read from PERDURE_* environment variables."""
 
+import base64
 from pathlib import Path
 from typing import Any
 
-from pydantic import Field, ValidationError, field_validator
+from pydantic import Field, ValidationError, ValidationInfo, field_validator
 from pydantic_settings import BaseSettings, SettingsConfigDict
 
 from perdure._errors import Refused
@@ -20,6 +21,13 @@ class Settings(BaseSettings):
     max_attempts: int = Field(default=6, ge=1, le=1000)
     config: Path | None = None
     signing_key: str | None = Field(default=None, min_length=32, repr=False)
+    encryption_key: str | None = Field(default=None, repr=False)
+    webhook_url: str | None = Field(default=None, repr=False)
+    webhook_secret: str | None = Field(default=None, min_length=32, repr=False, validate_default=True)
+    artifact_dir: Path | None = None
+    drain_seconds: float = Field(default=5, ge=0, le=86400)
+    deployment: str | None = None
+    build_id: str | None = None
     crash_at: str | None = None
     temporal_cli: Path | None = None
 
@@ -34,6 +42,36 @@ class Settings(BaseSettings):
         if url is not None and not url.startswith(("postgresql://", "postgres://")):
             raise ValueError("it must start with postgresql://. Unset it to use SQLite in PERDURE_HOME")
         return url
+
+    @field_validator("encryption_key")
+    @classmethod
+    def _long_enough(cls, keys: str | None) -> str | None:
+        if keys is not None and any(len(key.strip()) < 32 for key in keys.split(",")):
+            raise ValueError("each key needs 32 characters or more. Make one with `openssl rand -hex 32`")
+        return keys
+
+    @field_validator("webhook_url")
+    @classmethod
+    def _http(cls, url: str | None) -> str | None:
+        if url is not None and not url.startswith(("https://", "http://")):
+            raise ValueError("it must start with https:// or http://")
+        return url
+
+    @field_validator("webhook_secret")
+    @classmethod
+    def _signs_the_webhook(cls, secret: str | None, info: ValidationInfo) -> str | None:
+        if secret is None and info.data.get("webhook_url"):
+            raise ValueError("PERDURE_WEBHOOK_URL needs it, to sign each request")
+        if secret and secret.startswith("whsec_"):
+            try:
+                base64.b64decode(secret.removeprefix("whsec_"), validate=True)
+            except ValueError:
+                raise ValueError("what follows whsec_ must be base64") from None
+        return secret
+
+    @property
+    def artifacts(self) -> Path:
+        return (self.artifact_dir or self.home / "artifacts").expanduser().resolve()
 
     def made_home(self) -> Path:
         """The home folder, created if need be. It holds users' data, so only its owner may enter."""

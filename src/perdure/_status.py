@@ -1,6 +1,6 @@
 """What a caller sees of a thread."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import datetime
 from enum import StrEnum
 from typing import Any
@@ -30,6 +30,8 @@ class Interrupt:
     node: str
     response_schema: dict[str, Any] | None = None
     is_approval: bool = False
+    expires_at: datetime | None = None
+    escalated_to: str | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -48,6 +50,17 @@ class Status:
     """The failing node and its traceback."""
     created_at: datetime
     updated_at: datetime
+    stopping: str | None = None
+    """One of pause, cancel, interrupt and fail, while that is requested and the thread has not stopped."""
+    turn: int = 1
+    queued_turns: int = 0
+    deadline: datetime | None = None
+    wakes_at: datetime | None = None
+    """When the next sleep, or wait for a callback, ends by itself."""
+    callbacks: list[str] = field(default_factory=list)
+    """The names of the callbacks that it waits for."""
+    version: str | None = None
+    """Of the graph that last ran it."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -59,7 +72,7 @@ class Effect:
     name: str
     node: str
     state: str
-    """proposed, sending, unknown, conflict, done or not_done."""
+    """proposed, sending, unknown, conflict, done, not_done or compensated."""
     arguments: Any
     fingerprint: str
     attempts: int
@@ -75,8 +88,44 @@ class Effect:
 class AuditEntry:
     at: datetime
     event: str
-    """started, accepted, repeated, refused, granted, rejected, voided or sent."""
+    """Such as started, accepted, refused, granted, voided, sent, escalated, pause or migrated."""
     by: str | None
     subject: str
     """The id of the question or approval."""
     detail: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class Usage:
+    """One line of a thread's budget."""
+
+    agent: str | None
+    """None for the whole thread."""
+    kind: str
+    spent: float
+    limit: float | None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Notice:
+    """What a hook or a webhook is told. It may be told twice, with the same `id`."""
+
+    id: str
+    event: str
+    """asked, blocked, reminder, escalated or expired."""
+    thread: str
+    graph: str
+    interrupt: Interrupt
+    """Its value is JSON data."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Pruned:
+    """What a prune removed, or would remove."""
+
+    threads: list[str]
+    keys: int
+    checkpoints: int
+    """Those trimmed from threads that stay."""
+    kept: dict[str, str]
+    """Threads that are old enough but must stay, and why."""

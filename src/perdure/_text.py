@@ -14,6 +14,7 @@ from pydantic import BaseModel
 from pydantic_core import to_jsonable_python
 
 from perdure._errors import Refused
+from perdure._secrets import redact
 
 _UNSTORABLE = re.compile("[\x00\ud800-\udfff]")
 # Controls, the marks that reorder a line, and lone surrogates.
@@ -32,8 +33,13 @@ def printable(text: str) -> str:
 
 def brief(text: str, limit: int = 300) -> str:
     """`text` as one printable line of about `limit` characters at most."""
+    text = redact(text)
     line = printable(text[:limit]).replace("\n", "\\n").replace("\t", " ")
     return line + "…" if len(text) > limit else line
+
+
+def plain(number: float) -> str:
+    return f"{number:.4f}".rstrip("0").rstrip(".")
 
 
 def jsonable(value: Any) -> Any:

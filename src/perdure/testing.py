@@ -28,7 +28,7 @@ import pytest
 
 from perdure._approval import Authorizer
 from perdure._errors import PerdureError, Refused
-from perdure._status import Interrupt, State
+from perdure._status import Interrupt, Notice, State
 from perdure._text import brief
 
 if TYPE_CHECKING:
@@ -97,7 +97,11 @@ class Harness:
         self.max_attempts = 6
         self.config: Path | None = None
         self.authorizer: Authorizer | None = None
+        self.notify: Callable[[Notice], Any] | None = None
         self.signing_key: str | None = None
+        self.encryption_key: str | None = None
+        self.webhook_url: str | None = None
+        self.webhook_secret: str | None = None
         self._clock = _clock
 
     def serve(self, graphs: Mapping[str, Any]) -> AbstractAsyncContextManager["Client"]:
@@ -116,6 +120,11 @@ class Harness:
             "PERDURE_MAX_ATTEMPTS": str(self.max_attempts),
             "PERDURE_CONFIG": str(self.config or ""),
             "PERDURE_SIGNING_KEY": self.signing_key or "",
+            "PERDURE_ENCRYPTION_KEY": self.encryption_key or "",
+            "PERDURE_WEBHOOK_URL": self.webhook_url or "",
+            "PERDURE_WEBHOOK_SECRET": self.webhook_secret or "",
+            "PERDURE_ARTIFACT_DIR": "",
+            "PERDURE_DEPLOYMENT": "",
         }
 
     async def skip(self, time: timedelta | float) -> None:
@@ -193,6 +202,11 @@ class Harness:
             max_attempts=self.max_attempts,
             config=self.config,
             signing_key=self.signing_key,
+            encryption_key=self.encryption_key,
+            webhook_url=self.webhook_url,
+            webhook_secret=self.webhook_secret,
+            artifact_dir=None,
+            deployment=None,
             crash_at=None,
         )
 
@@ -201,7 +215,9 @@ class Harness:
 
         if self._clock is not None:
             options["max_cached_workflows"] = 0  # that server stalls on the cache of a worker that has left
-        return serving(graphs, self._settings(), {"target_host": self.address}, self.authorizer, **options)
+        return serving(
+            graphs, self._settings(), {"target_host": self.address}, self.authorizer, self.notify, **options
+        )
 
 
 @pytest.fixture(scope="session")

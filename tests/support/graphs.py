@@ -1,6 +1,9 @@
 """Small helpers for tests that make a graph on the spot."""
 
+import asyncio
+import inspect
 import operator
+import textwrap
 from typing import Annotated, Any
 
 from langgraph.graph import START, StateGraph
@@ -28,6 +31,44 @@ def at_once(*nodes, schema=Bag):
         name, action = node if isinstance(node, tuple) else (node.__name__, node)
         builder.add_node(name, action).add_edge(START, name)
     return builder
+
+
+def node(action):
+    return in_turn(("node", action))
+
+
+async def until(check):
+    """The first true value of `check()`, sync or async. The test's timeout ends a wait that never does."""
+    while True:
+        found = check()
+        if found := await found if inspect.isawaitable(found) else found:
+            return found
+        await asyncio.sleep(0.01)
+
+
+async def in_state(thread, state):
+    async def reached():
+        return (status := await thread.status()).state == state and status
+
+    return await until(reached)
+
+
+async def asked(client, input=None, **options):
+    """A thread of the graph "g", and its one question."""
+    thread = await client.start("g", input or {}, **options)
+    [question] = (await thread.wait()).interrupts
+    return thread, question
+
+
+async def signal(client, thread_id, name, *body):
+    """As a stock Temporal client sends it."""
+    await (await client._backend.temporal()).get_workflow_handle(thread_id).signal(name, *body)
+
+
+def configure(harness, text):
+    harness.home.mkdir(exist_ok=True)
+    harness.config = harness.home / "perdure.toml"
+    harness.config.write_text(textwrap.dedent(text))
 
 
 async def histories(client, thread_id):

@@ -13,8 +13,9 @@ from temporalio.envconfig import ClientConfig
 from temporalio.runtime import LogForwardingConfig, LoggingConfig, Runtime, TelemetryConfig, TelemetryFilter
 from temporalio.service import RPCError, RPCStatusCode
 
+from perdure._cipher import Cipher
 from perdure._errors import Refused, Unavailable
-from perdure._temporal.converter import CONVERTER
+from perdure._temporal.converter import converter
 from perdure._text import brief
 
 Target = dict[str, Any]
@@ -32,11 +33,11 @@ def configured_target() -> Target | None:
     return {"target_host": "localhost:7233", **given} if given else None
 
 
-async def connect(target: Target) -> Client:
+async def connect(target: Target, cipher: Cipher) -> Client:
     address = target["target_host"]
     try:
         async with asyncio.timeout(CONNECT_SECONDS):
-            client = await Client.connect(**target, data_converter=CONVERTER, runtime=_runtime())
+            client = await Client.connect(**target, data_converter=converter(cipher), runtime=_runtime())
             await _require_namespace(client)
     except (RuntimeError, ValueError, RPCError, TimeoutError) as error:
         raise Unavailable(

@@ -1,6 +1,7 @@
-"""Payloads are plain JSON, so that Temporal's own CLI and UI can read and write them."""
+"""Payloads are plain JSON, so that Temporal's own CLI and UI can read and write them, or else encrypted."""
 
 import json
+from collections.abc import Sequence
 from typing import Any
 
 from temporalio.api.common.v1 import Payload
@@ -9,10 +10,15 @@ from temporalio.converter import (
     BinaryPlainPayloadConverter,
     CompositePayloadConverter,
     DataConverter,
+    DefaultFailureConverterWithEncodedAttributes,
     EncodingPayloadConverter,
+    PayloadCodec,
 )
 
+from perdure._cipher import Cipher
 from perdure._messages import Message
+
+_SEALED = b"binary/perdure-encrypted"
 
 
 class _Json(EncodingPayloadConverter):
@@ -40,4 +46,30 @@ class _Payloads(CompositePayloadConverter):
         super().__init__(BinaryNullPayloadConverter(), BinaryPlainPayloadConverter(), _Json())
 
 
-CONVERTER = DataConverter(payload_converter_class=_Payloads)
+class _Sealing(PayloadCodec):
+    """What a stock client sends is not encrypted, and passes through."""
+
+    def __init__(self, cipher: Cipher) -> None:
+        self._cipher = cipher
+
+    async def encode(self, payloads: Sequence[Payload]) -> list[Payload]:
+        sealed = (self._cipher.seal(each.SerializeToString()) for each in payloads)
+        return [Payload(metadata={"encoding": _SEALED}, data=data) for data in sealed]
+
+    async def decode(self, payloads: Sequence[Payload]) -> list[Payload]:
+        return [
+            Payload.FromString(self._cipher.open(each.data))
+            if each.metadata.get("encoding") == _SEALED
+            else each
+            for each in payloads
+        ]
+
+
+def converter(cipher: Cipher) -> DataConverter:
+    if not cipher.is_on:
+        return DataConverter(payload_converter_class=_Payloads)
+    return DataConverter(
+        payload_converter_class=_Payloads,
+        payload_codec=_Sealing(cipher),
+        failure_converter_class=DefaultFailureConverterWithEncodedAttributes,
+    )

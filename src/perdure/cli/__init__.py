@@ -3,7 +3,10 @@
 import io
 import sys
 
-from perdure.cli.commands import app
+from perdure.cli import commands
+from perdure.cli.app import app
+
+__all__ = ["commands", "main"]
 
 
 def main() -> None:

@@ -27,6 +27,24 @@ Config = Annotated[
         "--config", metavar="JSON", help="configurable, metadata, tags, recursion_limit and so on, likewise."
     ),
 ]
+Budgeted = Annotated[
+    str | None,
+    typer.Option("--budget", metavar="JSON", help="Limits on steps, seconds, tokens, cost and effects."),
+]
+Deadline = Annotated[
+    str | None,
+    typer.Option("--deadline", metavar="TIME", help="Fail if not finished by then: 2h, 3d or a date."),
+]
+Timed = Annotated[
+    str | None,
+    typer.Option("--timers", metavar="JSON", help="Reminders, escalation and expiry of its questions."),
+]
+Reason = Annotated[str | None, typer.Option("--reason", metavar="TEXT", help="For the status and the audit.")]
+Message = Annotated[
+    str | None,
+    typer.Option("--message", "-m", metavar="TEXT", help="A user's message, for the field `messages`."),
+]
+DryRun = Annotated[bool, typer.Option("--dry-run", help="Show what would happen, and change nothing.")]
 Value = Annotated[
     str, typer.Option("--value", metavar="JSON", help=f"The answer: {_SOURCES}", show_default=False)
 ]

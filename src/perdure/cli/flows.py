@@ -3,7 +3,8 @@
 import asyncio
 import shlex
 import uuid
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
+from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,7 +15,8 @@ from perdure._settings import load_settings
 from perdure._status import State
 from perdure._temporal.connection import configured_target
 from perdure.approvals import signing
-from perdure.cli.following import as_served, follow, own_worker, show
+from perdure.cli import reports
+from perdure.cli.following import as_served, follow, own_worker, show, unless
 from perdure.cli.process import Exit
 from perdure.cli.screen import Screen
 from perdure.client import Client, Thread
@@ -25,6 +27,10 @@ from perdure.storage.requests import checked_name
 from perdure.storage.threads import ThreadRecord
 
 SHOWN_THREADS = 50
+STOP_SECONDS = 5
+"""Without --wait, how long `pause` and `cancel` stay to see the thread stop."""
+
+_Action = Callable[[Thread], Awaitable[object]]
 
 
 @dataclass(frozen=True)
@@ -34,20 +40,21 @@ class NewThread:
     context: Any
     config: Any
     by: str | None
+    limits: dict[str, Any]
     is_bare: bool
     """No input, context or config was given, so the id alone may name an existing thread."""
 
     async def start(self, client: Client, graph: str, id: str | None) -> Thread:
         return await client.start(
-            graph, self.input, id=id, context=self.context, config=self.config, by=self.by
+            graph, self.input, id=id, context=self.context, config=self.config, by=self.by, **self.limits
         )
 
 
 async def run(screen: Screen, spec: str | None, new: NewThread, ignore: Sequence[str]) -> int:
     thread_id = uuid.uuid4().hex if new.id is None else checked_name("thread id", new.id)
     target = await _remembered(thread_id) if spec is None and new.id and new.is_bare else None
-    target = target or _only(resolve([spec] if spec else [], ignore))
-    async with await _connect(apply_env=False) as client:
+    target = target or only(resolve([spec] if spec else [], ignore))
+    async with await connect(apply_env=False) as client:
         backend = client._backend
         await backend.warm_up()
         graph = target.load()
@@ -60,18 +67,23 @@ async def run(screen: Screen, spec: str | None, new: NewThread, ignore: Sequence
             return await follow(thread, screen, broken)
 
 
-async def work(screen: Screen, specs: Sequence[str], ignore: Sequence[str], dev_port: int | None) -> int:
+async def work(
+    screen: Screen, specs: Sequence[str], ignore: Sequence[str], dev_port: int | None, **settings: Any
+) -> int:
     targets = resolve(specs, ignore)
     loaded = [(target, target.load()) for target in targets]
 
     from perdure.worker import serve
 
-    graphs = [as_served(target, graph) for target, graph in loaded]
-    async with await _connect(apply_env=False) as client:
+    async with await connect(apply_env=False, **settings) as client:
         backend = client._backend
+        graphs = [as_served(target, graph, backend.settings.build_id) for target, graph in loaded]
         await backend.warm_up(ui=dev_port is not None, port=dev_port or 0)
         async with serve(
-            backend, graphs, observe=lambda each: screen.progress(each, with_thread=True)
+            backend,
+            graphs,
+            observe=lambda each: screen.progress(each, with_thread=True),
+            drain=backend.settings.drain_seconds,
         ) as broken:
             server, names = backend.server, [graph.name for graph in graphs]
             screen.note(
@@ -81,52 +93,98 @@ async def work(screen: Screen, specs: Sequence[str], ignore: Sequence[str], dev_
                 screen.note(f"Its UI      {server.ui or 'off: the server was already up. Start `dev` first'}")
             screen.note(f"Database    {backend.database.name}")
             screen.note(f"Task queue  {backend.settings.task_queue}")
+            if (name := backend.settings.deployment) and (build := backend.settings.build_id):
+                screen.note(f"Deployment  {name}, build {build}. It takes new threads after:")
+                flags = f"--deployment-name {shlex.quote(name)} --build-id {shlex.quote(build)}"
+                screen.note(f"            temporal worker deployment set-current-version {flags}")
             screen.note(f"Worker ready: {', '.join(names)}", "bold green")
             if dev_port is not None:
                 screen.note(f"In another terminal: perdure start {shlex.quote(names[0])} --input JSON --wait")
-            await asyncio.shield(broken)
+            try:
+                await asyncio.shield(broken)
+            except asyncio.CancelledError:
+                screen.note(f"Draining: running tasks have up to {backend.settings.drain_seconds:g} s.")
+                raise
     return Exit.DONE
 
 
 async def start(screen: Screen, graph: str, new: NewThread, wait: bool) -> int:
-    async with await _connect() as client:
+    async with await connect() as client:
         thread = await new.start(client, graph, new.id)
         return await _leave_to_workers(client, thread, screen, wait)
 
 
-async def act(screen: Screen, thread_id: str, action: Callable[[Thread], Awaitable[None]], wait: bool) -> int:
-    """Answer, resume or retry. On the embedded server with no worker up, also carry the thread on."""
-    async with await _connect() as client:
-        thread, backend = client.thread(thread_id), client._backend
-        record = await thread._record()
-        if not backend.server or not record.source or await _is_served(client, record):
+async def act(screen: Screen, thread_id: str, action: _Action, wait: bool, *, stays: bool = False) -> int:
+    """Let a thread go on. On the embedded server with no worker up, also carry it on.
+
+    `stays`: the action leaves the thread at rest, so that is no news, and nobody is asked anything.
+    """
+    async with await connect() as client:
+        thread = client.thread(thread_id)
+        async with _worker_if_needed(client, thread, screen) as broken:
             await action(thread)
-            return await _leave_to_workers(client, thread, screen, wait)
-        target = _recalled(record.source)
-        await backend.warm_up()
-        graph = target.load()
-        backend.settings = backend.settings.model_copy(update={"task_queue": record.task_queue})
-        async with own_worker(backend, target, graph, thread_id, screen) as broken:
-            await action(thread)
-            return await follow(thread, screen, broken)
+            if stays:
+                await show(
+                    thread, await (unless(broken, thread.wait()) if broken else thread.status()), screen
+                )
+                return Exit.DONE
+            return await (
+                follow(thread, screen, broken) if broken else _leave_to_workers(client, thread, screen, wait)
+            )
+
+
+async def tell(screen: Screen, thread_id: str, action: _Action) -> int:
+    """An action that needs no worker."""
+    async with await connect() as client:
+        await action(thread := client.thread(thread_id))
+        await show(thread, await thread.status(), screen)
+    return Exit.DONE
+
+
+async def stop(screen: Screen, thread_id: str, action: _Action, wait: bool) -> int:
+    """Pause or cancel. The request goes first, because loading a graph takes longer than a stop should."""
+    async with await connect() as client:
+        await action(thread := client.thread(thread_id))
+        if not await _rests_within(thread, 1):
+            async with _worker_if_needed(client, thread, screen) as broken:
+                if broken or wait:
+                    await unless(broken, thread.wait())
+                elif await _note_if_unserved(client, await thread._record(), screen):
+                    await _rests_within(thread, STOP_SECONDS)
+        await show(thread, await thread.status(), screen)
+    return Exit.DONE
+
+
+async def compensate(screen: Screen, thread_id: str, by: str | None, wait: bool) -> int:
+    code = await act(screen, thread_id, lambda thread: thread.compensate(by=by), wait)
+    async with await connect() as client:  # it is done if the thread is as it was, even if that is "failed"
+        return code if (await client.thread(thread_id)._record()).compensating else Exit.DONE
+
+
+async def usage(screen: Screen, thread_id: str, agent: str | None) -> int:
+    async with await connect() as client:
+        reports.usage(
+            screen, [each for each in await client.thread(thread_id).usage() if agent in (None, each.agent)]
+        )
+    return Exit.DONE
 
 
 async def status(screen: Screen, thread_id: str) -> int:
-    async with await _connect() as client:
+    async with await connect() as client:
         thread = client.thread(thread_id)
         await show(thread, await thread.status(), screen)
     return Exit.DONE
 
 
 async def effects(screen: Screen, thread_id: str) -> int:
-    async with await _connect() as client:
-        screen.effects(thread_id, await client.thread(thread_id).effects())
+    async with await connect() as client:
+        reports.effects(screen, thread_id, await client.thread(thread_id).effects())
     return Exit.DONE
 
 
 async def audit(screen: Screen, thread_id: str) -> int:
-    async with await _connect() as client:
-        screen.audit(await client.thread(thread_id).audit())
+    async with await connect() as client:
+        reports.audit(screen, await client.thread(thread_id).audit())
     return Exit.DONE
 
 
@@ -141,7 +199,7 @@ async def sign(screen: Screen, thread_id: str, signal: dict[str, Any]) -> int:
 
 async def list_threads(screen: Screen, state: str | None, graph: str | None, limit: int | None) -> int:
     shortened = limit is None and not screen.as_json
-    async with await _connect() as client:
+    async with await connect() as client:
         found = await client.list(state=state, graph=graph, limit=SHOWN_THREADS + 1 if shortened else limit)
     screen.statuses(found[:SHOWN_THREADS] if shortened else found)
     if shortened and len(found) > SHOWN_THREADS:
@@ -149,23 +207,50 @@ async def list_threads(screen: Screen, state: str | None, graph: str | None, lim
     return Exit.DONE
 
 
-async def _connect(*, apply_env: bool = True) -> Client:
+async def connect(*, apply_env: bool = True, **settings: Any) -> Client:
     """Every command takes the env of a langgraph.json here, so that all of them use the same database."""
     if apply_env and (project := Project.here()):
         project.apply_env()
-    return Client(await Backend.open(load_settings(), configured_target()), _typed=False)
+    return Client(await Backend.open(load_settings(**settings), configured_target()), _typed=False)
+
+
+@asynccontextmanager
+async def _worker_if_needed(
+    client: Client, thread: Thread, screen: Screen
+) -> AsyncIterator["asyncio.Future[None] | None"]:
+    backend, record = client._backend, await thread._record()
+    if not backend.server or not record.source or await _is_served(client, record):
+        yield None
+        return
+    target = _recalled(record.source)
+    await backend.warm_up()
+    graph = target.load()
+    backend.settings = backend.settings.model_copy(update={"task_queue": record.task_queue})
+    async with own_worker(backend, target, graph, thread.id, screen) as broken:
+        yield broken
+
+
+async def _rests_within(thread: Thread, seconds: float) -> bool:
+    with suppress(TimeoutError):
+        return bool(await asyncio.wait_for(thread.wait(), seconds))
+    return False
 
 
 async def _leave_to_workers(client: Client, thread: Thread, screen: Screen, wait: bool) -> int:
-    record = await thread._record()
-    if record.state is State.RUNNING and not await _is_served(client, record):
-        screen.note(
-            f"No worker is up for graph {record.graph!r}. The thread goes on when `perdure worker` serves it."
-        )
+    await _note_if_unserved(client, await thread._record(), screen)
     if wait:
         return await follow(thread, screen)
     screen.status(await thread.status())
     return Exit.DONE
+
+
+async def _note_if_unserved(client: Client, record: ThreadRecord, screen: Screen) -> bool:
+    """Returns whether all is well."""
+    if is_stranded := record.state is State.RUNNING and not await _is_served(client, record):
+        screen.note(
+            f"No worker is up for graph {record.graph!r}. The thread goes on when `perdure worker` serves it."
+        )
+    return not is_stranded
 
 
 async def _is_served(client: Client, record: ThreadRecord) -> bool:
@@ -173,7 +258,7 @@ async def _is_served(client: Client, record: ThreadRecord) -> bool:
 
 
 async def _remembered(thread_id: str) -> Target | None:
-    async with await _connect() as client:
+    async with await connect() as client:
         record = await client._backend.database.read(lambda session: threads.find(session, thread_id))
     return _recalled(record.source) if record and record.source else None
 
@@ -189,7 +274,7 @@ def _recalled(source: str) -> Target:
     return target
 
 
-def _only(targets: Sequence[Target]) -> Target:
+def only(targets: Sequence[Target]) -> Target:
     if len(targets) > 1:
         raise Refused(f"Name the graph to run: {', '.join(target.name for target in targets)}.")
     return targets[0]

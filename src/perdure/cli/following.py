@@ -2,17 +2,21 @@
 
 import asyncio
 import getpass
+import json
 import os
 import shlex
 import sys
+import time
 from collections.abc import AsyncIterator, Awaitable
 from contextlib import asynccontextmanager, suppress
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from perdure._backend import Backend
+from perdure._delivery import polling
 from perdure._errors import Refused
 from perdure._status import Interrupt, State, Status
 from perdure._text import parse_json
+from perdure.cli import reports
 from perdure.cli.process import Exit
 from perdure.cli.screen import Screen
 from perdure.client import Thread
@@ -24,6 +28,9 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 
+SHORT_SLEEP_SECONDS = 60
+"""A command stays with a thread that will wake within this."""
+
 
 def login_name() -> str | None:
     with suppress(KeyError, OSError):
@@ -31,12 +38,12 @@ def login_name() -> str | None:
     return None
 
 
-def as_served(target: Target, graph: object) -> "ServedGraph":
-    from perdure.graphs.protections import read_protections
+def as_served(target: Target, graph: object, build: str | None, *, lend: bool = True) -> "ServedGraph":
+    from perdure.graphs.config_file import read_rules
     from perdure.graphs.served import ServedGraph
 
     return ServedGraph(
-        target.name, graph, target.model_dump_json(), read_protections(target.config, target.name)
+        target.name, graph, target.model_dump_json(), read_rules(target.config, target.name, lend=lend), build
     )
 
 
@@ -51,7 +58,9 @@ async def own_worker(
         if progress.thread == thread_id:
             screen.progress(progress)
 
-    async with serve(backend, [as_served(target, graph)], observe=observe, long_lived=False) as broken:
+    async with serve(
+        backend, [as_served(target, graph, backend.settings.build_id)], observe=observe, long_lived=False
+    ) as broken:
         yield broken
 
 
@@ -60,7 +69,7 @@ async def follow(thread: Thread, screen: Screen, broken: "asyncio.Future[None] |
     try:
         while True:
             with screen.working():
-                status = await unless(broken, thread.wait())
+                status = await unless(broken, _through_short_sleeps(thread, screen))
             if not (screen.is_interactive and await _ask(thread, status, screen)):
                 break
     except asyncio.CancelledError:
@@ -75,7 +84,28 @@ async def follow(thread: Thread, screen: Screen, broken: "asyncio.Future[None] |
 async def show(thread: Thread, status: Status, screen: Screen) -> None:
     screen.status(status)
     if status.state is State.BLOCKED and not screen.as_json:
-        screen.how_to_resolve(thread.id, await thread.effects())
+        reports.how_to_resolve(screen, thread.id, await thread.effects())
+        for held in {
+            q.value_json: json.loads(q.value_json) for q in await thread._unanswered() if q.is_budget
+        }.values():
+            agent = f" --agent {shlex.quote(held['agent'])}" if held["agent"] else ""
+            screen.hint(
+                "Set a new total with", f"perdure budget {shlex.quote(thread.id)}{agent} --{held['kind']} N"
+            )
+
+
+async def _through_short_sleeps(thread: Thread, screen: Screen) -> Status:
+    told = None
+    async for _ in polling():
+        status = await thread.wait()
+        is_asleep = status.state is State.WAITING and not status.interrupts and not status.callbacks
+        if not (
+            is_asleep and status.wakes_at and status.wakes_at.timestamp() < time.time() + SHORT_SLEEP_SECONDS
+        ):
+            break
+        if told != status.reason and not screen.as_json:
+            screen.note(told := status.reason or "")
+    return status
 
 
 async def unless(broken: "asyncio.Future[None] | None", wanted: Awaitable[T]) -> T:
@@ -99,6 +129,8 @@ async def _ask(thread: Thread, status: Status, screen: Screen) -> bool:
             if line is None or line.lower() not in ("", "y", "yes"):
                 return False
             await thread.resume(by=login_name())
+        elif not status.interrupts:
+            return False
         elif status.state is State.WAITING and status.interrupts[0].is_approval:
             return await _ask_approval(thread, status.interrupts[0], screen)
         elif status.state is State.WAITING:

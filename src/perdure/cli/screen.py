@@ -19,13 +19,15 @@ from rich.spinner import Spinner
 from rich.table import Table
 from rich.text import Text
 
-from perdure._status import AuditEntry, Effect, Interrupt, State, Status
+from perdure._durations import on_the_clock
+from perdure._status import Interrupt, State, Status
 from perdure._text import brief, jsonable, printable, readable
 from perdure.graphs.progress import Happened, Progress
 
 MAX_SHOWN = 20_000
 """Characters of one value on a terminal."""
 
+_COMPENSATED = "Compensated"
 _COLOURS = {
     State.RUNNING: "cyan",
     State.WAITING: "yellow",
@@ -35,8 +37,6 @@ _COLOURS = {
     State.FAILED: "red",
     State.CANCELLED: "magenta",
 }
-_EFFECT_COLOURS = {"done": "green", "unknown": "yellow", "conflict": "yellow", "sending": "cyan"}
-_EVENT_COLOURS = {"granted": "green", "refused": "red", "rejected": "red", "voided": "yellow"}
 _MARKS = {
     Happened.FINISHED: ("✓", "green"),
     Happened.STOPPED: ("?", "yellow"),
@@ -70,6 +70,9 @@ class Screen:
     def say(self, message: str) -> None:
         self._out.print(Text(printable(message)))
 
+    def print(self, text: Text) -> None:
+        self._out.print(text)
+
     def heading(self, message: str) -> None:
         self._out.print(Text(f"\n{printable(message)}", "bold"))
 
@@ -86,12 +89,18 @@ class Screen:
         state = (status.state.value, f"bold {_COLOURS[status.state]}")
         self._out.print(Text.assemble("Thread ", (status.id, "bold"), f" ({status.graph}) is ", state, "."))
         thread = shlex.quote(status.id)
+        if status.error and not (status.reason or "").startswith(_COMPENSATED):
+            self._out.print(self._clipped(status.error.rstrip()))
+        elif status.reason and not (status.state is State.WAITING and status.interrupts):
+            self.say(status.reason)
         if status.state is State.COMPLETED:
             self._value(status.result)
-        elif status.error:
-            self._out.print(self._clipped(status.error.rstrip()))
-        elif status.reason and status.state is not State.WAITING:
-            self._out.print(Text(printable(status.reason)))
+        if status.deadline:
+            self._out.print(Text(f"Deadline: {on_the_clock(status.deadline.timestamp())}", "dim"))
+        if status.queued_turns:
+            self._out.print(Text(f"Turns queued after turn {status.turn}: {status.queued_turns}", "dim"))
+        for name in status.callbacks:
+            self.hint("Deliver it with", f"perdure callback {thread} {shlex.quote(name)} --value JSON")
         for interrupt in status.interrupts:
             if interrupt.id != self._last_asked:
                 self.question(interrupt)
@@ -100,22 +109,28 @@ class Screen:
                 named = f"{thread} {interrupt.id}" + (
                     f" --role {shlex.quote(printable(role))}" if role else ""
                 )
-                self._hint("Approve with", f"perdure approve {named}")
-                self._hint("Reject with", f"perdure reject {named} --reason TEXT")
+                self.hint("Approve with", f"perdure approve {named}")
+                self.hint("Reject with", f"perdure reject {named} --reason TEXT")
             else:
-                self._hint("Answer with", f"perdure answer {thread} {interrupt.id} --value JSON")
+                self.hint("Answer with", f"perdure answer {thread} {interrupt.id} --value JSON")
         if status.state is State.PAUSED:
-            self._hint("Go on with", f"perdure resume {thread}")
-        elif status.state in (State.FAILED, State.CANCELLED):
-            self._hint("Continue from the checkpoint with", f"perdure retry {thread}")
+            self.hint("Go on with", f"perdure resume {thread}")
+        elif status.state in (State.FAILED, State.CANCELLED) and not (status.reason or "").startswith(
+            _COMPENSATED
+        ):
+            self.hint("Continue from the checkpoint with", f"perdure retry {thread}")
 
     def question(self, interrupt: Interrupt) -> None:
         self._last_asked = interrupt.id
         if interrupt.is_approval:
             self._approval(interrupt.node, interrupt.value)
-            return
-        self._out.print(Text.assemble("\n", (interrupt.node, "bold"), " asks:"))
-        self._value(interrupt.value)
+        else:
+            self._out.print(Text.assemble("\n", (interrupt.node, "bold"), " asks:"))
+            self._value(interrupt.value)
+        if interrupt.escalated_to:
+            self._out.print(Text(f"Escalated to the role {interrupt.escalated_to}.", "yellow"))
+        if interrupt.expires_at:
+            self._out.print(Text(f"Expires: {on_the_clock(interrupt.expires_at.timestamp())}", "dim"))
         if interrupt.response_schema:
             self._out.print(
                 Text(f"The answer must fit {brief(readable(interrupt.response_schema), 2000)}", "dim")
@@ -137,64 +152,7 @@ class Screen:
                 ]
                 for each in statuses
             ]
-            self._table(["ID", "GRAPH", "STATE", "UPDATED", "REASON"], rows)
-
-    def effects(self, thread_id: str, effects: Sequence[Effect]) -> None:
-        if self.as_json:
-            self.json(effects)
-            return
-        if not effects:
-            self.note("This thread has called no declared effect.")
-        for each in effects:
-            state = each.state.replace("_", " "), _EFFECT_COLOURS.get(each.state, "")
-            self._out.print(
-                Text.assemble((each.name, "bold"), f" in {each.node}: ", state, (f"  {each.id}", "dim"))
-            )
-            facts = {
-                "key": each.key if each.key != each.id else None,
-                "arguments": brief(readable(each.arguments)),
-                "attempts": str(each.attempts),
-                "receipt": None if each.receipt is None else brief(readable(each.receipt)),
-                "grant": each.grant,
-                "note": each.note,
-                "DUPLICATE": brief(readable(each.duplicates)) if each.duplicates else None,
-            }
-            for name, fact in facts.items():
-                if fact:
-                    self._out.print(
-                        Text.assemble(
-                            (f"  {name:10} ", "bold red" if name.isupper() else "dim"), printable(fact)
-                        )
-                    )
-        self.how_to_resolve(thread_id, effects)
-
-    def how_to_resolve(self, thread_id: str, effects: Sequence[Effect]) -> None:
-        for each in effects:
-            command = f"perdure resolve {shlex.quote(thread_id)} {each.id}"
-            if each.state == "unknown":
-                self._hint("If it happened", f"{command} --done --receipt JSON")
-                self._hint("If not, to send it", f"{command} --not-done")
-            elif each.state == "conflict":
-                self._hint("To let the earlier call stand for this one", f"{command} --done")
-                self._hint(
-                    "To send this one too" if each.key == each.id else "To refuse this one",
-                    f"{command} --not-done",
-                )
-
-    def audit(self, trail: Sequence[AuditEntry]) -> None:
-        if self.as_json:
-            self.json(trail)
-            return
-        rows: list[list[str | Text]] = [
-            [
-                f"{each.at.astimezone():%Y-%m-%d %H:%M:%S}",
-                Text(each.event, _EVENT_COLOURS.get(each.event, "")),
-                each.by or "",
-                each.detail,
-            ]
-            for each in trail
-        ]
-        self._table(["TIME", "EVENT", "BY", "DETAIL"], rows)
+            self.table(["ID", "GRAPH", "STATE", "UPDATED", "REASON"], rows)
 
     def progress(self, progress: Progress, *, with_thread: bool = False) -> None:
         """One line for each thing that happened, and the running nodes beside the spinner."""
@@ -248,10 +206,12 @@ class Screen:
         if asked["asked_again_because"]:
             self._out.print(Text(brief(f"Asked again. {asked['asked_again_because']}"), "yellow"))
 
-    def _table(self, titles: Sequence[str], rows: Iterable[Sequence[str | Text]]) -> None:
+    def table(self, titles: Sequence[str], rows: Iterable[Sequence[str | Text]]) -> None:
         table = Table(box=None, pad_edge=False, header_style="dim")
         for title in titles:
-            table.add_column(title, no_wrap=title in ("STATE", "UPDATED", "TIME", "EVENT"), overflow="fold")
+            table.add_column(
+                title, no_wrap=title in ("STATE", "UPDATED", "TIME", "EVENT", "VERDICT"), overflow="fold"
+            )
         for row in rows:
             table.add_row(*(cell if isinstance(cell, Text) else Text(printable(cell)) for cell in row))
         console = self._out if self._out.is_terminal else Console(file=self._stdout, width=2000)
@@ -259,7 +219,7 @@ class Screen:
             console.print(table, soft_wrap=False)
         print(*map(str.rstrip, drawn.get().splitlines()), sep="\n", file=self._stdout)
 
-    def _hint(self, lead: str, command: str) -> None:
+    def hint(self, lead: str, command: str) -> None:
         self._out.print(Text.assemble((f"{lead}: ", "dim"), (command, "cyan")))
 
     def _value(self, value: Any) -> None:

@@ -46,6 +46,9 @@ class Declaration:
     deadline: float = DEADLINE_SECONDS
     approval: Approval | None = None
     preview: str | Callable[..., str] | None = None
+    compensate: Callable[..., Any] | None = None
+    origin: str | None = None
+    """Its function, as MODULE:NAME."""
 
     def __post_init__(self) -> None:
         checked_name("effect's name", self.name)
@@ -55,6 +58,10 @@ class Declaration:
             )
         if self.lookup is not None and not callable(self.lookup):
             raise Refused(f"The lookup of effect {self.name!r} must be a function that takes the key.")
+        if self.compensate is not None and not callable(self.compensate):
+            raise Refused(
+                f"The compensation of effect {self.name!r} must be a function that takes the receipt."
+            )
 
     def business_key(self, arguments: dict[str, Any]) -> str | None:
         if self.key is None:

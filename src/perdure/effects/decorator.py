@@ -13,6 +13,7 @@ from pydantic import TypeAdapter
 
 from perdure._approval import Approval
 from perdure._errors import Refused
+from perdure.effects import registry
 from perdure.effects.declaration import DEADLINE_SECONDS, SETTLE_SECONDS, Declaration
 from perdure.effects.performing import Call, aperform, perform
 from perdure.effects.scope import Scope, being, digest, here
@@ -36,6 +37,7 @@ def effect(
     key: str | Callable[..., str] | None = ...,
     approval: Approval | bool = ...,
     preview: str | Callable[..., str] | None = ...,
+    compensate: Callable[..., Any] | None = ...,
     name: str | None = ...,
     ignore: Collection[str] = ...,
 ) -> Callable[[F], F]: ...
@@ -52,6 +54,7 @@ def effect(
     key: str | Callable[..., str] | None = None,
     approval: Approval | bool = False,
     preview: str | Callable[..., str] | None = None,
+    compensate: Callable[..., Any] | None = None,
     name: str | None = None,
     ignore: Collection[str] = (),
 ) -> Any:
@@ -70,6 +73,8 @@ def effect(
             function of the effect's arguments, by name.
         approval: True or an `Approval`: it runs only under a grant for exactly these arguments.
         preview: What the approver is shown. A template or a function, as for `key`.
+        compensate: What `perdure compensate` calls to undo it. It takes the receipt, and then any of the
+            effect's arguments, by name.
         name: Its name in the ledger, and a part of its key. By default, the function's.
         ignore: Arguments to leave out of the record and the fingerprint, such as a client.
     """
@@ -88,8 +93,13 @@ def effect(
             deadline=deadline,
             approval=approval if isinstance(approval, Approval) else Approval() if approval else None,
             preview=preview,
+            compensate=compensate,
+            origin=f"{function.__module__}:{function.__qualname__}",
         )
-        return _wrap(function, declared, ignore)
+        registry.register(declared)
+        wrapped = _wrap(function, declared, ignore)
+        wrapped._perdure_effect = declared
+        return wrapped
 
     return decorate if function is None else decorate(function)
 

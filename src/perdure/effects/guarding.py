@@ -38,6 +38,7 @@ def require_grant(
     """Raises `Hold` to ask for one, or `Rejected`."""
     assert declared.approval is not None
     thread_id, scope = attempt.thread.id, digest(intent.place, intent.id, intent.fingerprint)
+    attempt.scopes_presented.add(scope)
     decision = attempt.write(lambda session: decisions.in_force(session, thread_id, scope))
     if decision and not decision.approved:
         rejection = RejectedCall(intent.name, decision.deciders[0][0], decision.reason)

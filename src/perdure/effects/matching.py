@@ -25,6 +25,7 @@ class Matcher:
     scope: Scope
     arguments: dict[str, Any]
     fingerprint: str
+    tool_call: str | None
 
     def match(self) -> Intent | Done:
         """`Done` if a person has ruled that an earlier, different call stands for this one."""
@@ -96,5 +97,15 @@ class Matcher:
     def _intent(self, id: str, key: str, ordinal: int | None) -> Intent:
         declared, scope = self.declared, self.scope
         return Intent(
-            id, key, declared.name, scope.place, ordinal, scope.node, declared.idempotent, self.fingerprint
+            id,
+            key,
+            declared.name,
+            scope.place,
+            ordinal,
+            scope.node,
+            declared.idempotent,
+            self.fingerprint,
+            declared.origin,
+            self.tool_call,
+            scope.attempt.undoing,
         )

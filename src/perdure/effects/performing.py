@@ -19,7 +19,7 @@ from typing import Any, TypeVar
 from langgraph.errors import GraphInterrupt, ParentCommand
 
 from perdure._errors import BadValue, NotDone, Refused
-from perdure._halts import Halt, LeaseLost, Wait
+from perdure._halts import Halt, LeaseLost, Obstacle, Stopped, Wait
 from perdure._text import brief
 from perdure.effects.crashes import Point
 from perdure.effects.declaration import Declaration, Done
@@ -27,7 +27,7 @@ from perdure.effects.guarding import Grant, Revise, require_grant
 from perdure.effects.matching import Matcher
 from perdure.effects.reconciling import reconcile
 from perdure.effects.scope import Scope, being, here
-from perdure.storage import ledger
+from perdure.storage import ledger, threads
 from perdure.storage.database import Session
 from perdure.storage.decoding import decode
 from perdure.storage.encoding import fingerprint
@@ -67,7 +67,11 @@ class Call:
         self._declared, self._scope, self._arguments, self._revise = declared, scope, arguments, revise
         self._attempt = scope.attempt
         self._matcher = Matcher(
-            declared, scope, arguments, fingerprint([declared.name, arguments], normalise=True)
+            declared,
+            scope,
+            arguments,
+            fingerprint([declared.name, arguments], normalise=True),
+            here().tool_call,
         )
         self._survived = list(scope.failures)
         self._intent: Intent
@@ -85,6 +89,7 @@ class Call:
             with self.counted():
                 yield
         except Halt as halt:
+            self._attempt.time_questions(halt, self._attempt.rules.timers.get(self._declared.name))
             raise scope.halt(halt) from None
         except NotDone as failure:
             if hasattr(self, "_intent"):
@@ -113,6 +118,7 @@ class Call:
             entry = self._attempt.write(self._look)
             if entry and (done := self._earlier_outcome(entry)):
                 return done
+            self._require_allowed()
             grant = None
             if self._declared.approval:
                 grant = require_grant(
@@ -163,7 +169,7 @@ class Call:
             brief(f"{type(error).__name__}: {error}".removesuffix(": ")),
         )
         # LangGraph runs a node again after an interrupt, so what comes before one must be repeatable.
-        if isinstance(error, NotDone | GraphInterrupt | ParentCommand):
+        if isinstance(error, NotDone | GraphInterrupt | ParentCommand | Obstacle):
             note = str(error) if isinstance(error, NotDone) else "It stopped to ask or to hand over."
             attempt.write(lambda session: ledger.mark_not_done(session, effect_id, send.number, note))
             return True
@@ -186,6 +192,10 @@ class Call:
 
     def _earlier_outcome(self, entry: Entry) -> Done | None:
         """None if the effect may be sent."""
+        if entry.compensated_at is not None:
+            raise NotDone(
+                f"{entry.name} was done under the key {entry.key!r}, and then undone. Use a new key."
+            )
         if entry.may_have_happened and entry.fingerprint != self._intent.fingerprint:
             return self._matcher.settle_business_conflict(entry)
         if entry.receipt is not None:
@@ -198,6 +208,12 @@ class Call:
             # The task caught this failure and went on to other effects, perhaps to try the same again.
             raise NotDone(entry.note)
         return None
+
+    def _require_allowed(self) -> None:
+        name, agents = self._declared.name, self._attempt.rules.agents
+        for node in self._scope.nodes:
+            if node in agents and (allowed := agents[node].effects) is not None and name not in allowed:
+                raise self._scope.refuse(node, name, f"It is not among the effects of agent {node!r}.")
 
     def _receipt(self, stored: bytes) -> Any:
         try:
@@ -214,14 +230,26 @@ class Call:
             raise attempt.ended
         attempt.reach(Point.BEFORE_INTENT, intent.name)
 
+        # A budget counts an effect once, however often it is sent. It never stands in the way of an undoing.
+        payers = self._scope.payers if not (seen and seen.sends) and not attempt.undoing else []
+
         def begin(session: Session) -> bool:
+            if ledger.has_begun(session, intent.id, nonce):
+                return True
+            if threads.get(session, attempt.thread.id).stopping:
+                raise Stopped("The thread has been told to stop.")
+            if hold := attempt.meter.hold(session, payers, ["effects"], intent.place):
+                raise hold
             if grant and time.time() >= grant.expires_at:
                 return False
             ledger.mark_survived(session, self._survived, True)
             sent = self._arguments | edits
-            return ledger.begin(
+            if not ledger.begin(
                 session, attempt.lease, intent, sent, seen, nonce, grant.id if grant else None
-            )
+            ):
+                return False
+            attempt.meter.charge(session, {payer: {"effects": 1} for payer in payers})
+            return True
 
         checked_at = time.monotonic()
         if not attempt.write(begin):

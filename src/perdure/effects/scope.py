@@ -5,18 +5,25 @@ import hashlib
 import json
 import threading
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
-from perdure._errors import Unavailable
-from perdure._halts import Abort, Halt
+from langgraph.errors import GraphInterrupt
+
+from perdure._errors import Rejected, Unavailable
+from perdure._halts import Abort, Halt, Hold
+from perdure._limits import Timers
+from perdure._messages import is_interrupt
 from perdure.approvals.authority import Authority
 from perdure.effects.crashes import CrashHook, Point
-from perdure.effects.declaration import Declaration
+from perdure.effects.metering import Meter
+from perdure.effects.rules import Rules
+from perdure.storage import journal, replies
+from perdure.storage.artifacts import Shelf
 from perdure.storage.database import Database, Session
 from perdure.storage.leases import Lease
 from perdure.storage.ledger import Entry
@@ -39,16 +46,27 @@ class Attempt:
     lease: Lease
     thread: ThreadRecord
     authority: Authority
-    protected_nodes: Mapping[str, Declaration]
-    protected_tools: Mapping[str, Declaration]
+    rules: Rules
     clock: Callable[[], float]
     lease_seconds: float
     max_attempts: int
     crash: CrashHook
+    meter: Meter
+    shelf: Shelf
     ended: Abort | None = None
     """Set once this attempt may start no more effects."""
     crashed: Abort | None = None
     in_flight: set[object] = field(default_factory=set)
+    answers: Mapping[str, Any] = field(default_factory=dict)
+    """To the questions of the step that it began in."""
+    timers: dict[str, Timers] = field(default_factory=dict)
+    """For the questions that its tasks have raised, by id."""
+    tool_replies: dict[str, Any] = field(default_factory=dict)
+    """Of the tools that have finished in this step, by call id."""
+    scopes_presented: set[str] = field(default_factory=set)
+    """What its guarded effects have sought a grant for."""
+    undoing: str | None = None
+    """The effect that it compensates."""
 
     def write(self, change: Callable[[Session], T]) -> T:
         """A fenced transaction. Blocks."""
@@ -57,12 +75,28 @@ class Attempt:
             if self.crashed:
                 raise self.crashed
             self.lease.check(session)
+            self.meter.charge(session, used)
             return change(session)
 
         try:
-            return self.database.write_sync(fenced)
+            with self.meter.saving() as used:
+                return self.database.write_sync(fenced)
         except Unavailable as error:
             raise Abort(str(error)) from error
+
+    async def awrite(self, change: Callable[[Session], T]) -> T:
+        return await self.database.offload(lambda: self.write(change))
+
+    def recall(self, tool_call: str) -> Any:
+        """What is known of a call that an earlier turn left open. Blocks."""
+        return self.database.read_sync(lambda session: replies.recall(session, self.thread.id, tool_call))
+
+    def time_questions(self, stop: BaseException, timers: Timers | None) -> None:
+        """Give `timers` to the questions that `stop` carries, unless something nearer to them has."""
+        asked = stop.args[0] if isinstance(stop, GraphInterrupt) and stop.args else ()
+        for id in [stop.question_id] if isinstance(stop, Hold) else [each.id for each in asked]:
+            if timers and is_interrupt(id):
+                self.timers.setdefault(id, timers)
 
     def reach(self, point: Point, name: str) -> None:
         try:
@@ -91,6 +125,46 @@ class Scope:
     counts: Counter[str] = field(default_factory=Counter)
     failures: list[str] = field(default_factory=list)
     """Entries that were not done, and were raised into this task."""
+
+    @property
+    def nodes(self) -> list[str]:
+        """This task's node, and those that it runs within."""
+        return [self.node, *(self.parent.nodes if self.parent else ())]
+
+    @property
+    def payers(self) -> list[str]:
+        return self.attempt.meter.payers(self.nodes)
+
+    def spend(self, needing: Collection[str], **amounts: float) -> None:
+        """Charge `amounts`, or halt if a budget that it is `needing` is spent. Blocks under a limit."""
+        meter, payers = self.attempt.meter, self.payers
+
+        def charge(session: Session) -> Hold | None:
+            if not (hold := meter.hold(session, payers, needing, self.place)) and amounts:
+                meter.charge(session, dict.fromkeys(payers, amounts))
+            return hold
+
+        if not meter.is_limited(payers, [*needing, *amounts]):
+            meter.note(payers, **amounts)
+            return
+        try:
+            if hold := self.attempt.write(charge):
+                raise hold
+        except Halt as halt:
+            raise self.halt(halt) from None
+
+    def refuse(self, agent: str, action: str, why: str) -> Rejected:
+        """Audit that an agent went outside its lists. Blocks."""
+        thread_id, once = self.attempt.thread.id, digest("refused", self.place, action)
+        try:
+            self.attempt.write(
+                lambda s: journal.note(
+                    s, thread_id, "refused", agent, f"{action}. {why}", by=agent, once=once
+                )
+            )
+        except Halt as halt:
+            raise self.halt(halt) from None
+        return Rejected(action, "Perdure", why)
 
     def next_number(self, kind: str) -> int:
         with self.lock:

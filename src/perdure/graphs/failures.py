@@ -2,7 +2,7 @@
 
 import traceback
 
-from perdure._errors import BadValue, Refused, Rejected
+from perdure._errors import BadValue, Expired, Refused, Rejected
 from perdure.graphs.inputs import describe
 
 _NOT_THE_USERS = ("perdure", "langgraph", "langchain_core", "asyncio", "concurrent", "contextlib")
@@ -10,18 +10,12 @@ _NOT_THE_USERS = ("perdure", "langgraph", "langchain_core", "asyncio", "concurre
 
 def explain(node: str | None, error: Exception, attempts: int) -> tuple[str, str]:
     """The failure in one line, and in full."""
-    if isinstance(error, BadValue | Refused | Rejected) and not error.__cause__:
+    if isinstance(error, BadValue | Expired | Refused | Rejected) and not error.__cause__:
         reason = f"At node {node!r}: {error}" if node else str(error)
         return reason, reason
     tries = f" on each of {attempts} attempts" if attempts > 1 else ""
     headline = f"Node {node!r} failed{tries}" if node else f"The graph failed{tries}"
     return f"{headline}: {describe(error)}", f"{headline}:\n{_traceback(error)}"
-
-
-def node_gone(name: str) -> Refused:
-    return Refused(
-        f"The graph no longer has the node {name!r} where the thread stands. Restore it, then retry."
-    )
 
 
 def _traceback(error: Exception) -> str:

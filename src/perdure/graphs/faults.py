@@ -11,6 +11,8 @@ from typing import Any
 
 from langgraph.errors import NodeTimeoutError
 
+from perdure._errors import Expired
+
 MAX_BACKOFF_SECONDS = 60
 MAX_RETRY_AFTER_SECONDS = 3600
 
@@ -47,7 +49,10 @@ class Fault:
 def passing_fault(error: BaseException, governed: Collection[BaseException] = ()) -> Fault | None:
     """None for a bug, and for an error in `governed`: the user's own policy has had its say on those."""
     chain = list(causes(error))
-    if any(isinstance(each, NodeTimeoutError) or any(each is seen for seen in governed) for each in chain):
+    if any(
+        isinstance(each, NodeTimeoutError | Expired) or any(each is seen for seen in governed)
+        for each in chain
+    ):
         return None
     if any(isinstance(each, ssl.SSLCertVerificationError) for each in chain):
         return None

@@ -30,9 +30,9 @@ def shape_of(graph: Graph) -> Shape:
     if "__root__" in channels or not channels:
         return Shape(validated=validated)
     is_model = _is_model(schema)
-    fields = {name: None if is_model else _kind(channel) for name, channel in channels.items()}
+    fields = {name: None if is_model else kind_of_channel(channel) for name, channel in channels.items()}
     # A field with a reducer starts out filled, and a node with a narrower input may fill in the rest.
-    required = [name for name in _required(schema) if isinstance(channels.get(name), LastValue)]
+    required = [name for name in required_fields(schema) if isinstance(channels.get(name), LastValue)]
     return Shape(
         fields=fields,
         required=tuple(required if _is_read_first(graph) else ()),
@@ -85,7 +85,7 @@ def _is_read_first(graph: CompiledStateGraph[Any, Any, Any, Any]) -> bool:
     return declared or not first or any(node.input_schema is builder.input_schema for node in first)
 
 
-def _required(schema: Any) -> list[str]:
+def required_fields(schema: Any) -> list[str]:
     if _is_model(schema):
         fills_itself = any(
             v.info.mode != "after" for v in schema.__pydantic_decorators__.model_validators.values()
@@ -103,8 +103,9 @@ def _required(schema: Any) -> list[str]:
     return []
 
 
-def _kind(channel: BaseChannel[Any, Any, Any]) -> JsonKind | None:
-    if not isinstance(channel, LastValue):
+def kind_of_channel(channel: BaseChannel[Any, Any, Any], *, plain_only: bool = True) -> JsonKind | None:
+    """`plain_only`: None for a field with a reducer, which may take other kinds than it holds."""
+    if plain_only and not isinstance(channel, LastValue):
         return None
     annotation = channel.ValueType
     while (origin := typing.get_origin(annotation)) is not None:

@@ -15,7 +15,7 @@ def plan(loop: Loop, *, together: bool) -> Outcome:
     shares = 1 if together or (limit and len(due) > MAX_WIDTH) else min(len(due), MAX_WIDTH)
     work = [
         Work(
-            node=brief("+".join(dict.fromkeys(task.name for task in tasks)), 60),
+            node=brief("+".join(dict.fromkeys(map(loop.name_of, tasks))), 60),
             checkpoint=loop.checkpoint,
             task=tasks[0].id if len(tasks) == 1 else None,
             share=share,

@@ -7,8 +7,8 @@ import copy
 import dataclasses
 import functools
 from collections.abc import Collection, Iterator
-from contextlib import AbstractContextManager
-from typing import Any
+from contextlib import contextmanager
+from typing import Any, cast
 
 from langchain_core.messages import ToolMessage
 from langchain_core.messages.tool import ToolOutputMixin
@@ -23,7 +23,7 @@ from perdure._text import readable
 from perdure.effects.declaration import Declaration
 from perdure.effects.decorator import conform
 from perdure.effects.performing import Call, aperform, perform
-from perdure.effects.scope import being, here
+from perdure.effects.scope import Scope, being, here
 
 
 class ProtectedNode(Runnable[Any, Any]):
@@ -91,14 +91,27 @@ def _edited(input: Any, edits: dict[str, Any]) -> Any:
 class _ToolCall:
     def __init__(self, tool: BaseTool, input: Any, id: str | None) -> None:
         self._tool, self._input, self._id = tool, input, id
+        self._attempt = cast(Scope, here().scope).attempt
 
-    def running(self) -> AbstractContextManager[None]:
-        return being(dataclasses.replace(here(), tool_call=self._id or here().tool_call))
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        try:
+            with being(dataclasses.replace(here(), tool_call=self._id or here().tool_call)):
+                yield
+        except BaseException as stop:
+            self._attempt.time_questions(stop, self._attempt.rules.timers.get(self._tool.name))
+            raise
+
+    def noting(self, reply: Any) -> Any:
+        """If the task is stopped before its other tools finish, a later turn keeps this one's reply."""
+        if self._id is not None and isinstance(reply, ToolMessage):
+            self._attempt.tool_replies[self._id] = reply
+        return reply
 
     def as_effect(self) -> Call | None:
         """None if the tool is not protected, or if it will turn these arguments down before it acts."""
         scope = here().scope
-        declared = scope and scope.attempt.protected_tools.get(self._tool.name)
+        declared = scope and scope.attempt.rules.tools.get(self._tool.name)
         if not declared:
             return None
         schema, arguments = self._tool.tool_call_schema, _fields(self._input)
@@ -144,7 +157,7 @@ def _hook_tools() -> None:
         use = _ToolCall(self, tool_input, kwargs.get("tool_call_id"))
         try:
             with use.running():
-                return use.reply(perform(call, stock)) if (call := use.as_effect()) else stock({})
+                return use.noting(use.reply(perform(call, stock)) if (call := use.as_effect()) else stock({}))
         except Rejected as rejection:
             return use.refusal(rejection)
 
@@ -158,7 +171,7 @@ def _hook_tools() -> None:
         use = _ToolCall(self, tool_input, kwargs.get("tool_call_id"))
         try:
             with use.running():
-                return (
+                return use.noting(
                     use.reply(await aperform(call, stock)) if (call := use.as_effect()) else await stock({})
                 )
         except Rejected as rejection:

@@ -1,17 +1,21 @@
-"""Giving each run of each task, at any depth, a scope for its effects."""
+"""Giving each run of each task, at any depth, a scope for its effects and its budget."""
 
 from collections.abc import AsyncIterator, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
 from langchain_core.runnables import Runnable, RunnableConfig
 from langgraph.constants import START
-from langgraph.errors import GraphBubbleUp
+from langgraph.errors import GraphBubbleUp, GraphInterrupt
 
-from perdure._halts import Halt
+from perdure._halts import Halt, Hold, Wait
 from perdure.effects.crashes import Point
+from perdure.effects.metering import RUNNING_COSTS
 from perdure.effects.scope import Attempt, Here, Scope, being, follow_into_threads
+from perdure.graphs.models import watching_models
+
+_NEEDS = ("steps", *RUNNING_COSTS)
 
 
 class Halted(GraphBubbleUp):
@@ -57,40 +61,69 @@ class Scoped(Runnable[Any, Any]):
         )
 
     def invoke(self, input: Any, config: RunnableConfig | None = None, **kwargs: Any) -> Any:
-        with self._scope():
+        with self._scope() as scope:
+            self._pay(scope)
             return self._body.invoke(input, config, **kwargs)
 
     async def ainvoke(self, input: Any, config: RunnableConfig | None = None, **kwargs: Any) -> Any:
-        with self._scope():
+        with self._scope() as scope:
+            await self._apay(scope)
             return await self._body.ainvoke(input, config, **kwargs)
 
     async def astream(
         self, input: Any, config: RunnableConfig | None = None, **kwargs: Any
     ) -> AsyncIterator[Any]:
         """LangGraph streams a task only to drive its callbacks, and drops the chunks."""
-        with self._scope():
+        with self._scope() as scope:
+            await self._apay(scope)
             async for chunk in self._body.astream(input, config, **kwargs):
                 yield chunk
 
+    def _pay(self, scope: Scope) -> None:
+        if scope.attempt.ended:
+            raise scope.attempt.ended
+        if self._node != START:
+            scope.spend(_NEEDS, steps=1)
+            scope.counts["steps paid"] = 1
+
+    async def _apay(self, scope: Scope) -> None:
+        if scope.attempt.meter.is_limited(scope.payers, _NEEDS):
+            await scope.attempt.database.offload(lambda: self._pay(scope))
+        else:
+            self._pay(scope)
+
     @contextmanager
-    def _scope(self) -> Iterator[None]:
-        effects, place = self._effects, self._place
-        scope = Scope(effects.attempt, place.id, self._node, place.parent, effects.halts, effects.in_flight)
+    def _scope(self) -> Iterator[Scope]:
+        effects, place, attempt = self._effects, self._place, self._effects.attempt
+        scope = Scope(attempt, place.id, self._node, place.parent, effects.halts, effects.in_flight)
         effects.latest[self._task_id] = scope
         try:
-            with being(Here(scope)):
-                yield
+            with being(Here(scope)), watching_models(), ExitStack() as clocks:
+                for payer in set(scope.payers).difference(place.parent.payers if place.parent else ()):
+                    clocks.enter_context(attempt.meter.clock(payer))
+                yield scope
             if not scope.halted and self._node != START:
-                effects.attempt.reach(Point.BEFORE_CHECKPOINT, self._node)
+                attempt.reach(Point.BEFORE_CHECKPOINT, self._node)
         except Halt as halt:
             scope.halt(halt)
+        except GraphInterrupt as stop:
+            if not scope.halted:
+                self._stops_to_ask(scope, stop)
+                raise
         except (Exception, BaseExceptionGroup):
             if not scope.halted:
                 raise
         finally:
             scope.closed = True
         if scope.halted:
+            if isinstance(scope.halted, Hold | Wait):
+                self._stops_to_ask(scope, scope.halted)
             raise scope.halted if place.is_awaited_by_user else Halted(scope.halted)
+
+    def _stops_to_ask(self, scope: Scope, stop: BaseException) -> None:
+        """That run costs no step: the one that goes on from the answer does."""
+        scope.attempt.time_questions(stop, scope.attempt.rules.timers.get(self._node))
+        scope.attempt.meter.note(scope.payers, steps=-scope.counts["steps paid"])
 
 
 follow_into_threads()

@@ -2,6 +2,7 @@
 
 import inspect
 import logging
+import weakref
 from collections import OrderedDict
 from collections.abc import AsyncIterator
 from contextlib import (
@@ -21,10 +22,13 @@ from langgraph.store.memory import InMemoryStore
 
 from perdure._errors import Refused
 from perdure._shape import Shape
+from perdure.effects.rules import Rules
+from perdure.graphs.config_file import check_names
 from perdure.graphs.inputs import Graph, describe, shape_of
 from perdure.graphs.internals import server_runtime
+from perdure.graphs.outline import Outline
+from perdure.graphs.outlining import outline_of
 from perdure.graphs.protecting import names_in
-from perdure.graphs.protections import Protections
 from perdure.storage.catalogue import Listing
 from perdure.storage.requests import Options, checked_name
 
@@ -37,11 +41,19 @@ class ServedGraph:
     """The user's object is only ever read. Perdure's checkpointer is given to each run beside it."""
 
     def __init__(
-        self, name: str, target: Any, source: str | None = None, protections: Protections | None = None
+        self,
+        name: str,
+        target: Any,
+        source: str | None = None,
+        rules: Rules | None = None,
+        build: str | None = None,
     ) -> None:
-        self.protections = protections or Protections()
+        self.rules = rules or Rules()
+        # A thread that blocked for want of a price is looked at again when the version changes.
+        self._build_id = " ".join([build or "", *self.rules.prices]).strip()
+        self._outlines: dict[int, Outline] = {}
         self.name = checked_name("graph name", name)
-        self._source = source
+        self.source = source
         self._factory: Any = None
         self._graph: Graph | None = None
         self._by_thread: OrderedDict[str, Graph] = OrderedDict()
@@ -55,9 +67,9 @@ class ServedGraph:
     async def listing(self, store: BaseStore) -> Listing:
         """Builds the graph if that takes no config, so that a broken factory stops the worker at once."""
         if self._factory is not None and self._wants:
-            return Listing(self.name, Shape(validated=True), self._source)
+            return Listing(self.name, Shape(validated=True), self.source)
         async with self.open("", Options(None, {}), store) as graph:
-            return Listing(self.name, shape_of(graph), self._source)
+            return Listing(self.name, shape_of(graph), self.source)
 
     @asynccontextmanager
     async def open(self, thread_id: str, options: Options, store: BaseStore) -> AsyncIterator[Graph]:
@@ -74,6 +86,17 @@ class ServedGraph:
                 if len(self._by_thread) > _THREADS_REMEMBERED:
                     self._by_thread.popitem(last=False)
             yield graph
+
+    def outline(self, graph: Graph) -> Outline:
+        if id(graph) not in self._outlines:
+            self._outlines[id(graph)] = outline_of(graph, self._build_id)
+            weakref.finalize(graph, self._outlines.pop, id(graph), None)
+        return self._outlines[id(graph)]
+
+    @property
+    def version(self) -> str | None:
+        """None for a factory that makes a graph for each thread."""
+        return self.outline(self._graph).version if self._graph else None
 
     def forget(self, thread_id: str) -> None:
         self._by_thread.pop(thread_id, None)
@@ -135,8 +158,8 @@ class ServedGraph:
         return made
 
     def _notice(self, graph: Graph) -> None:
-        if self.protections.file:
-            self.protections.check_names(self.name, *names_in(graph))
+        if self.rules.file:
+            check_names(self.rules, self.name, *names_in(graph))
         if isinstance(graph.checkpointer, BaseCheckpointSaver):
             kind = type(graph.checkpointer).__name__
             logger.warning(

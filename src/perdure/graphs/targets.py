@@ -89,9 +89,7 @@ def find_config(setting: Path | None, *beside: Path | None) -> Path | None:
 def load_reference(reference: str, folder: Path) -> Any:
     """The object at FILE.py:attr or module:attr, as seen from `folder`."""
     if ":" not in reference:
-        raise Refused(
-            f"'{brief(reference)}' in perdure.toml names no function. Write FILE.py:name or module:name."
-        )
+        raise Refused(f"'{brief(reference)}' names no function. Write FILE.py:name or module:name.")
     return _parse("", reference, folder, (folder,), None).load()
 
 

@@ -6,22 +6,28 @@ verdict under the thread's row lock, and the other reads it. So a sender needs n
 
 import json
 import time
+import uuid
 from dataclasses import dataclass
 from enum import IntEnum, StrEnum
 from typing import Any
 
 from perdure._approval import Authorization
+from perdure._durations import on_the_clock
 from perdure._errors import Refused
-from perdure._status import ENDED, State
+from perdure._messages import is_interrupt
+from perdure._status import ENDED
 from perdure._text import brief, readable, to_json
 from perdure.storage import decisions, ledger, questions, threads
-from perdure.storage.database import Row, Session
+from perdure.storage.database import Private, Row, Session
 from perdure.storage.decisions import Vote
 from perdure.storage.decoding import decode
 from perdure.storage.encoding import fingerprint
 from perdure.storage.questions import Question
 from perdure.storage.requests import checked_name, checked_value
 from perdure.storage.threads import ThreadRecord
+
+TIMER = "(timer)"
+"""The sender of an expired question's answer."""
 
 _RULING = {
     "type": "object",
@@ -59,8 +65,8 @@ class Answer:
         self.id = id
         self.columns = [
             brief(question_id),
-            encoded,
-            to_json(value),
+            Private(encoded),
+            Private(to_json(value)),
             fingerprint(value),
             sender and brief(sender),
         ]
@@ -78,7 +84,7 @@ class _Power(IntEnum):
 def submit(session: Session, thread_id: str, answer: Answer, refusal: str | None = None) -> Verdict | None:
     """Record an answer. Returns its verdict, or None if it may win, which only `decide` settles."""
     thread = threads.get(session, thread_id, lock=True)
-    verdict = [refusal and Ruling.REFUSED.value, refusal]
+    verdict = [refusal and Ruling.REFUSED.value, Private(refusal)]
     session.execute(
         "INSERT INTO perdure_answers VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?) ON CONFLICT DO NOTHING",
         [thread_id, answer.id, *answer.columns, *verdict, time.time(), answer.roles],
@@ -109,7 +115,7 @@ def conclude(session: Session, thread_id: str, answer_id: str, objection: str | 
         session.execute(
             "UPDATE perdure_answers SET verdict = 'refused', reason = ? "
             "WHERE thread_id = ? AND id = ? AND verdict IS NULL",
-            [objection, thread_id, answer_id],
+            [Private(objection), thread_id, answer_id],
         )
     verdict = _judge(session, thread, answer_id, _Power.ANYTHING)
     assert verdict is not None
@@ -125,6 +131,21 @@ def resolve_afterwards(session: Session, thread_id: str, effect_id: str, answer:
     _record(session, thread_id, answer.id, Verdict(row["question_id"], Ruling.ACCEPTED))
     for block in questions.blocks_on(session, thread_id, effect_id):
         _set_winner(session, thread_id, block.id, answer.id)
+
+
+def impose(
+    session: Session, thread: ThreadRecord, question: Question, value: Any, by: str | None
+) -> str | None:
+    """Perdure's own answer to an open question, such as a timer's. Returns why it does not fit, if so."""
+    answer = Answer(uuid.uuid4().hex, question.id, value, by)
+    if question.schema is not None and (problem := _violation(question.schema, json.loads(to_json(value)))):
+        return problem
+    submit(session, thread.id, answer, "undecided")
+    _apply(session, thread, question, _find(session, thread.id, answer.id))
+    _record(session, thread.id, answer.id, Verdict(question.id, Ruling.ACCEPTED))
+    _set_winner(session, thread.id, question.id, answer.id)
+    threads.wake(session, thread)
+    return None
 
 
 def winning_value(session: Session, thread_id: str, question_id: str) -> Any:
@@ -166,6 +187,8 @@ def overturn(session: Session, thread_id: str, question_id: str, problem: str) -
             session, thread_id, question.answer_id, Verdict(question_id, Ruling.REFUSED, _misfit(problem))
         )
         _set_winner(session, thread_id, question_id, None)
+        if _find(session, thread_id, question.answer_id)["sender"] == TIMER:
+            questions.change(session, thread_id, question_id, expires_at=None)  # so that a person still can
 
 
 def _judge(session: Session, thread: ThreadRecord, answer_id: str, power: _Power) -> Verdict | None:
@@ -185,7 +208,7 @@ def _judge(session: Session, thread: ThreadRecord, answer_id: str, power: _Power
         verdict = Verdict(question.id, Ruling.ACCEPTED, settles=_apply(session, thread, question, answer))
         if verdict.settles:
             _set_winner(session, thread.id, question.id, answer_id)
-            threads.set_state(session, thread.execution, State.RUNNING)
+            threads.wake(session, thread)
     _record(session, thread.id, answer_id, verdict)
     return verdict
 
@@ -206,6 +229,8 @@ def _against_winner(answer: Row, winner: Row) -> Verdict:
     if answer["fingerprint"] == winner["fingerprint"]:
         return Verdict(answer["question_id"], Ruling.REPEATED)
     decided = brief(readable(json.loads(winner["value_json"])))
+    if winner["sender"] == TIMER:
+        return Verdict(answer["question_id"], Ruling.REFUSED, f"That question expired, and took {decided}.")
     reason = (
         f"That question was already answered with {decided} by {winner['sender'] or 'an unnamed sender'}."
     )
@@ -217,7 +242,7 @@ def _objection(session: Session, thread: ThreadRecord, question: Question | None
         ids = (
             []
             if thread.state in ENDED
-            else [q.id for q in questions.unanswered(session, thread.id) if not q.is_pause]
+            else [q.id for q in questions.unanswered(session, thread.id) if is_interrupt(q.id)]
         )
         others = (
             f"Open interrupts: {brief(', '.join(ids))}." if ids else f"It is {thread.state} and asks nothing."
@@ -225,6 +250,12 @@ def _objection(session: Session, thread: ThreadRecord, question: Question | None
         return f"Thread {thread.id!r} has no open interrupt '{answer['question_id']}'. {others}"
     if thread.state in ENDED:
         return f"Thread {thread.id!r} is {thread.state}. Retry it first, then answer."
+    if thread.is_ending:
+        return f"Thread {thread.id!r} is stopping. {thread.stop_reason}"
+    if question.is_wait or question.is_budget:
+        return "That takes no answer. Send the callback, or raise the budget."
+    if question.expires_at is not None and answer["sent_at"] >= question.expires_at:
+        return f"That question expired at {on_the_clock(question.expires_at)}."
     if question.is_approval:
         vote = decisions.read_vote(answer)
         return vote if isinstance(vote, str) else decisions.objection(question, vote, thread.requester)
@@ -270,9 +301,8 @@ def _find(session: Session, thread_id: str, answer_id: str) -> Row:
 
 def _record(session: Session, thread_id: str, answer_id: str, verdict: Verdict) -> None:
     sql = "UPDATE perdure_answers SET verdict = ?, reason = ? WHERE thread_id = ? AND id = ?"
-    session.execute(sql, [verdict.ruling.value, verdict.reason, thread_id, answer_id])
+    session.execute(sql, [verdict.ruling.value, Private(verdict.reason), thread_id, answer_id])
 
 
 def _set_winner(session: Session, thread_id: str, question_id: str, answer_id: str | None) -> None:
-    sql = "UPDATE perdure_questions SET answer_id = ? WHERE thread_id = ? AND id = ?"
-    session.execute(sql, [answer_id, thread_id, question_id])
+    questions.change(session, thread_id, question_id, answer_id=answer_id)

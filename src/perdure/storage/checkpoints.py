@@ -19,8 +19,10 @@ from langgraph.checkpoint.base import (
     get_checkpoint_metadata,
 )
 
+from perdure._cipher import Cipher
 from perdure._errors import BadValue
 from perdure._halts import Halt
+from perdure._secrets import redact
 from perdure._text import is_storable
 from perdure.storage.database import Database, Session, Writer
 from perdure.storage.decoding import Decoder, find_lost
@@ -28,6 +30,8 @@ from perdure.storage.encoding import encode
 
 T = TypeVar("T")
 Change = Callable[[Session], object]
+
+_SEALED = "msgpack+perdure"
 
 _FIELD_NAMES = {
     "__end__": "The result",
@@ -44,7 +48,7 @@ class Checkpoints(BaseCheckpointSaver[str]):
 
     def __init__(self, database: Database, write: Writer | None = None) -> None:
         self._write = write or database.write_sync
-        self._serde = _Serde()
+        self._serde = _Serde(database.cipher)
         self.serde = self._serde
         self._database = database
         self._queued: builtins.list[tuple[Change, asyncio.Future[None]]] = []
@@ -175,8 +179,14 @@ class Checkpoints(BaseCheckpointSaver[str]):
     ) -> Change:
         values = checkpoint["channel_values"]
         boxed = checkpoint.copy()
-        boxed["channel_values"] = {name: _Boxed(v) if _spoils_as_json(v) else v for name, v in values.items()}
-        labels: Any = {k: v for k, v in get_checkpoint_metadata(config, metadata).items() if _is_label(k, v)}
+        # The PostgreSQL saver would keep plain values, and either saver the config's labels, in the clear.
+        hide = self._database.cipher.is_on
+        boxed["channel_values"] = {
+            name: _Boxed(v) if _spoils_as_json(v) or (hide and isinstance(v, str | int | float)) else v
+            for name, v in values.items()
+        }
+        offered = get_checkpoint_metadata({} if hide else config, metadata)
+        labels: Any = {k: v for k, v in offered.items() if _is_label(k, v)}
         parent = _address(config, config["configurable"].get("checkpoint_id"))
         return self._naming_misfits(values.items(), lambda saver: saver.put(parent, boxed, labels, versions))
 
@@ -184,7 +194,10 @@ class Checkpoints(BaseCheckpointSaver[str]):
         self, config: RunnableConfig, writes: Sequence[tuple[str, Any]], task_id: str, task_path: str
     ) -> Change:
         # As in LangGraph, a task's error is kept as text: it may hold anything, even a socket.
-        kept = [(c, repr(v) if c == "__error__" and isinstance(v, BaseException) else v) for c, v in writes]
+        kept = [
+            (c, redact(repr(v)) if c == "__error__" and isinstance(v, BaseException) else v)
+            for c, v in writes
+        ]
         return self._naming_misfits(kept, lambda saver: saver.put_writes(config, kept, task_id, task_path))
 
     def _naming_misfits(
@@ -261,14 +274,16 @@ def _is_label(name: str, value: Any) -> bool:
     """Whether a checkpoint's JSON metadata can hold this. Nodes get the rest from the thread's options."""
     if isinstance(value, float) and not math.isfinite(value):
         return False
-    return is_storable(name) and (not isinstance(value, str) or is_storable(value))
+    return is_storable(name) and (
+        not isinstance(value, str) or (is_storable(value) and redact(value) == value)
+    )
 
 
 def _spoils_as_json(value: Any) -> bool:
     """The PostgreSQL saver keeps text and numbers in JSONB, which would refuse or alter this one."""
     cls = type(value)
     if cls is str:
-        return len(value) > 1024 or not is_storable(value)
+        return len(value) > 1024 or not is_storable(value) or redact(value) != value
     if cls is int:
         return bool(value.bit_length() > 63)
     return cls is not bool and isinstance(value, str | int | float)
@@ -282,18 +297,21 @@ class _Boxed:
 
 
 class _Serde:
-    def __init__(self) -> None:
+    def __init__(self, cipher: Cipher) -> None:
+        self._cipher = cipher
         self.has_lost = False
         self.loaded: dict[int, tuple[Any, bytes]] = {}
 
     def dumps_typed(self, obj: Any) -> tuple[str, bytes]:
         if type(obj) is dict and type(values := obj.get("channel_values")) is dict:
             obj = {**obj, "channel_values": {name: _unboxed(value) for name, value in values.items()}}
-        return "msgpack", encode(_unboxed(obj))
+        return _SEALED if self._cipher.is_on else "msgpack", self._cipher.seal(encode(_unboxed(obj)))
 
     def loads_typed(self, data: tuple[str, bytes]) -> Any:
         kind, raw = data
-        if kind != "msgpack":
+        if kind == _SEALED:
+            raw = self._cipher.open(raw)
+        elif kind != "msgpack":
             raise BadValue(f"The thread holds a checkpoint that Perdure did not write (of type {kind!r}).")
         decoder = Decoder()
         value = decoder.unpack(raw)

@@ -5,13 +5,16 @@ transaction open, and sync and async nodes use the same code.
 """
 
 import asyncio
+import base64
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Protocol, TypeVar
 
+from perdure._cipher import MARK, Cipher
 from perdure._errors import Unavailable
 
 if TYPE_CHECKING:
@@ -26,18 +29,58 @@ PATIENCE_SECONDS = 15
 """How long a query is tried again while the database is away."""
 
 
+_SEALED_TEXT = "\x01"
+"""Stored text has its control characters escaped, so none starts with this by chance."""
+
+
+@dataclass(frozen=True)
+class Private:
+    """A parameter that holds users' data. With a key set it is encrypted, and reading decrypts it."""
+
+    value: str | bytes | None
+
+
 class Session(ABC):
     """One connection, on loan. SQL is written with `?` placeholders."""
 
     lock_row: str
     """Ends a SELECT so that its rows stay locked until the transaction ends."""
 
-    @abstractmethod
+    writes_table: str
+    """Where LangGraph's saver keeps tasks' writes."""
+    cipher = Cipher(None)
+
     def execute(self, sql: str, parameters: Sequence[Any] = ()) -> int:
         """Returns the number of rows changed."""
+        return self._execute(sql, [self._seal(p.value) if type(p) is Private else p for p in parameters])
+
+    def rows(self, sql: str, parameters: Sequence[Any] = ()) -> list[Row]:
+        return [{name: self._open(v) for name, v in row.items()} for row in self._rows(sql, parameters)]
+
+    def insert(self, table: str, conflict: str = "DO NOTHING", /, **columns: Any) -> int:
+        names, places = ", ".join(columns), ", ".join("?" * len(columns))
+        sql = f"INSERT INTO {table} ({names}) VALUES ({places}) ON CONFLICT {conflict}"
+        return self.execute(sql, list(columns.values()))
+
+    def _seal(self, value: str | bytes | None) -> str | bytes | None:
+        if value is None or not self.cipher.is_on:
+            return value
+        if isinstance(value, bytes):
+            return self.cipher.seal(value)
+        return _SEALED_TEXT + base64.b64encode(self.cipher.seal(value.encode())).decode()
+
+    def _open(self, value: Any) -> Any:
+        if type(value) is bytes and value.startswith(MARK):
+            return self.cipher.open(value)
+        if type(value) is str and value.startswith(_SEALED_TEXT):
+            return self.cipher.open(base64.b64decode(value[1:])).decode()
+        return value
 
     @abstractmethod
-    def rows(self, sql: str, parameters: Sequence[Any] = ()) -> list[Row]: ...
+    def _execute(self, sql: str, parameters: Sequence[Any]) -> int: ...
+
+    @abstractmethod
+    def _rows(self, sql: str, parameters: Sequence[Any]) -> list[Row]: ...
 
     def row(self, sql: str, parameters: Sequence[Any] = ()) -> Row | None:
         return next(iter(self.rows(sql, parameters)), None)
@@ -78,6 +121,7 @@ class Writer(Protocol):
 class Database(ABC):
     name: str
     """For messages. It holds no password."""
+    cipher = Cipher(None)
 
     def __init__(self, threads: int) -> None:
         self._executor = ThreadPoolExecutor(threads, thread_name_prefix="perdure-db")
@@ -97,6 +141,7 @@ class Database(ABC):
         while True:
             try:
                 with self._session() as session:
+                    session.cipher = self.cipher
                     return query(session)
             except Exception as error:
                 if not self._is_outage(error):

@@ -1,5 +1,6 @@
 """The approval record: votes on a guarded effect, and the grant or rejection that they add up to."""
 
+import dataclasses
 import json
 import time
 import unicodedata
@@ -10,7 +11,7 @@ from typing import Any
 from perdure._approval import Approval, Authorization
 from perdure._shape import kind_of
 from perdure._text import brief, jsonable
-from perdure.storage.database import Row, Session
+from perdure.storage.database import Private, Row, Session
 from perdure.storage.decoding import decode
 from perdure.storage.encoding import encode, fingerprint
 from perdure.storage.questions import Question
@@ -42,6 +43,7 @@ class Decision:
     reason: str | None
     expires_at: float
     needs_authorizer: bool
+    escalated_to: str | None
 
 
 def read_vote(answer: Row) -> Vote | str:
@@ -72,7 +74,8 @@ def read_vote(answer: Row) -> Vote | str:
 def objection(question: Question, vote: Vote, requester: str | None) -> str | None:
     """Why the effect's policy does not take this vote."""
     asked = json.loads(question.value_json)
-    if barred := _bar(Approval(**asked["policy"]), vote.by, vote.roles, vote.approves, requester):
+    policy = _widened(Approval(**asked["policy"]), vote.roles, question.escalated_to)
+    if barred := _bar(policy, vote.by, vote.roles, vote.approves, requester):
         return barred
     for name, value in vote.edits.items():
         if name not in asked["arguments"]:
@@ -87,9 +90,16 @@ def shortfall(grant: Decision, policy: Approval, requester: str | None) -> str |
     """Why a grant does not meet `policy`, which a deploy may have tightened since it was given."""
     if len(grant.deciders) < policy.approvers:
         return f"The action now needs {policy.approvers} approvers."
-    return next(
-        filter(None, (_bar(policy, by, roles, True, requester) for by, roles in grant.deciders)), None
+    bars = (
+        _bar(_widened(policy, roles, grant.escalated_to), by, roles, True, requester)
+        for by, roles in grant.deciders
     )
+    return next(filter(None, bars), None)
+
+
+def _widened(policy: Approval, roles: Sequence[str], escalated_to: str | None) -> Approval:
+    """The role that a question was escalated to may decide it, whoever the policy names."""
+    return dataclasses.replace(policy, role=None, among=()) if escalated_to in roles else policy
 
 
 def _bar(
@@ -125,7 +135,7 @@ def count(session: Session, thread_id: str, question: Question, vote: Vote) -> b
     ]
     if vote.approves and len(agreeing) < policy.approvers:
         return False
-    _insert(session, thread_id, question.id, asked, agreeing if vote.approves else [vote], policy)
+    _insert(session, thread_id, question, asked, agreeing if vote.approves else [vote], policy)
     return True
 
 
@@ -150,6 +160,7 @@ def in_force(session: Session, thread_id: str, scope: str) -> Decision | None:
         row["reason"],
         row["expires_at"],
         bool(row["authorized"]),
+        row["escalated_to"],
     )
 
 
@@ -163,32 +174,40 @@ def void(session: Session, thread_id: str, decision_id: str, reason: str) -> Non
     session.execute(
         "UPDATE perdure_decisions SET voided_at = ?, void_reason = ? "
         "WHERE thread_id = ? AND id = ? AND voided_at IS NULL",
-        [time.time(), brief(reason, 1000), thread_id, decision_id],
+        [time.time(), Private(brief(reason, 1000)), thread_id, decision_id],
     )
 
 
+def void_unused(session: Session, thread_id: str, decision_id: str, reason: str) -> None:
+    if not session.row(
+        "SELECT 1 FROM perdure_sends WHERE thread_id = ? AND grant_id = ?", [thread_id, decision_id]
+    ):
+        void(session, thread_id, decision_id, reason)
+
+
 def _insert(
-    session: Session, thread_id: str, id: str, asked: dict[str, Any], votes: Sequence[Vote], policy: Approval
+    session: Session,
+    thread_id: str,
+    question: Question,
+    asked: dict[str, Any],
+    votes: Sequence[Vote],
+    policy: Approval,
 ) -> None:
-    last, deciders = votes[-1], json.dumps([[vote.by, vote.roles] for vote in votes])
-    content = [
-        asked["action"],
-        int(last.approves),
-        int(asked["needs_authorizer"]),
-        encode(last.edits),
-        deciders,
-        last.reason and brief(last.reason, 2000),
-    ]
-    session.execute(
-        "INSERT INTO perdure_decisions VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, NULL, NULL)",
-        [
-            thread_id,
-            id,
-            asked["scope"],
-            *content,
-            time.time(),
-            min(vote.at for vote in votes) + policy.expires,
-        ],
+    last = votes[-1]
+    session.insert(
+        "perdure_decisions",
+        thread_id=thread_id,
+        id=question.id,
+        scope=asked["scope"],
+        action=asked["action"],
+        approved=int(last.approves),
+        authorized=int(asked["needs_authorizer"]),
+        edits=Private(encode(last.edits)),
+        deciders_json=json.dumps([[vote.by, vote.roles] for vote in votes]),
+        reason=Private(last.reason and brief(last.reason, 2000)),
+        decided_at=time.time(),
+        expires_at=min(vote.at for vote in votes) + policy.expires,
+        escalated_to=question.escalated_to,
     )
 
 

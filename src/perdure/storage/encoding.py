@@ -27,6 +27,7 @@ from zoneinfo import ZoneInfo
 import ormsgpack
 from pydantic import AnyUrl, BaseModel, SecretBytes, SecretStr
 
+from perdure import _secrets
 from perdure._errors import BadValue
 from perdure.storage import classes
 
@@ -55,7 +56,10 @@ _SURROGATE = re.compile("[\ud800-\udfff]")
 
 def encode(value: Any) -> bytes:
     """Raises `BadValue` for a value that would not come back as it is."""
-    return _Encoder(sort=False).pack(value)
+    encoded = _Encoder(sort=False).pack(value)
+    if name := _secrets.found_in(encoded):
+        raise BadValue(f"it holds the credential {name!r}, which must stay on the worker")
+    return encoded
 
 
 def fingerprint(value: Any, *, normalise: bool = False) -> str:

@@ -16,7 +16,8 @@ from enum import StrEnum
 from typing import Any
 
 from perdure._text import brief, to_json
-from perdure.storage.database import Row, Session
+from perdure.storage.database import Private, Row, Session
+from perdure.storage.decoding import decode
 from perdure.storage.encoding import encode
 from perdure.storage.leases import Lease, Token
 
@@ -38,6 +39,9 @@ class Intent:
     node: str
     idempotent: bool
     fingerprint: str
+    origin: str | None = None
+    tool_call: str | None = None
+    undoes: str | None = None
 
 
 @dataclass(frozen=True)
@@ -56,6 +60,8 @@ class Entry:
     survived: bool
     note: str | None
     receipt: bytes | None
+    origin: str | None
+    compensated_at: float | None
 
     @property
     def may_have_happened(self) -> bool:
@@ -66,7 +72,7 @@ class Receipt:
     """A receipt, ready to store. Raises `BadValue` if it could not be."""
 
     def __init__(self, value: Any) -> None:
-        self.columns = [encode(value), to_json(value)]
+        self.columns = [Private(encode(value)), Private(to_json(value))]
 
 
 def find(session: Session, effect_id: str) -> Entry | None:
@@ -82,12 +88,17 @@ def calls_in(session: Session, place: str, name: str) -> list[Entry]:
 
 
 def propose(session: Session, thread_id: str, intent: Intent, arguments: Any) -> None:
-    identity = [intent.id, intent.key, intent.name, intent.place, intent.ordinal, brief(intent.node)]
-    session.execute(
-        "INSERT INTO perdure_effects (id, key, name, place, ordinal, node, idempotent, fingerprint, "
-        "arguments_json, state, created_at) VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, 'proposed', ?) "
-        "ON CONFLICT DO NOTHING",
-        [*identity, int(intent.idempotent), intent.fingerprint, to_json(arguments), time.time()],
+    session.insert(
+        "perdure_effects",
+        **vars(intent)
+        | {
+            "node": brief(intent.node),
+            "idempotent": int(intent.idempotent),
+            "tool_call": intent.tool_call and brief(intent.tool_call),
+        },
+        arguments_json=Private(to_json(arguments)),
+        state=Phase.PROPOSED.value,
+        created_at=time.time(),
     )
     use(session, thread_id, intent.id)
 
@@ -95,6 +106,13 @@ def propose(session: Session, thread_id: str, intent: Intent, arguments: Any) ->
 def use(session: Session, thread_id: str, effect_id: str) -> None:
     sql = "INSERT INTO perdure_effect_uses VALUES (?, ?) ON CONFLICT DO NOTHING"
     session.execute(sql, [thread_id, effect_id])
+
+
+def has_begun(session: Session, effect_id: str, nonce: str) -> bool:
+    """Whether this very `begin` was committed, though its reply was lost."""
+    return bool(
+        session.row("SELECT 1 FROM perdure_sends WHERE effect_id = ? AND nonce = ?", [effect_id, nonce])
+    )
 
 
 def begin(
@@ -107,15 +125,20 @@ def begin(
     grant: str | None,
 ) -> bool:
     """Record the intent to send. False if the entry is no longer as the caller has `seen` it."""
-    if session.row("SELECT 1 FROM perdure_sends WHERE effect_id = ? AND nonce = ?", [intent.id, nonce]):
-        return True
     propose(session, lease.thread_id, intent, arguments)
     phase, sends = (seen.phase, seen.sends) if seen else (Phase.PROPOSED, 0)
     if not session.execute(
         "UPDATE perdure_effects SET state = 'sent', sends = sends + 1, fingerprint = ?, arguments_json = ?, "
-        "doubted_at = NULL, lookup_errors = 0, survived = 0, note = NULL "
+        "arguments = ?, doubted_at = NULL, lookup_errors = 0, survived = 0, note = NULL "
         "WHERE id = ? AND state = ? AND sends = ?",
-        [intent.fingerprint, to_json(arguments), intent.id, phase.value, sends],
+        [
+            intent.fingerprint,
+            Private(to_json(arguments)),
+            Private(encode(arguments)),
+            intent.id,
+            phase.value,
+            sends,
+        ],
     ):
         return False
     session.execute(
@@ -138,7 +161,12 @@ def adopt_late_receipt(session: Session, effect_id: str) -> None:
         [effect_id],
     )
     if late:
-        _done(session, effect_id, [late["receipt"], late["receipt_json"]], "Its receipt arrived late.")
+        _done(
+            session,
+            effect_id,
+            [Private(late["receipt"]), Private(late["receipt_json"])],
+            "Its receipt arrived late.",
+        )
 
 
 def mark_done(session: Session, effect_id: str, receipt: Receipt, note: str | None = None) -> None:
@@ -146,12 +174,14 @@ def mark_done(session: Session, effect_id: str, receipt: Receipt, note: str | No
 
 
 def mark_not_done(session: Session, effect_id: str, send: int, note: str) -> None:
-    _after_send(session, effect_id, send, "state = 'not_done', errors = 0, note = ?", [brief(note, 1000)])
+    _after_send(
+        session, effect_id, send, "state = 'not_done', errors = 0, note = ?", [Private(brief(note, 1000))]
+    )
 
 
 def doubt(session: Session, effect_id: str, send: int, now: float, error: str | None = None) -> None:
     """The send has ended with no receipt: by raising `error`, or with its lease. The settle window starts."""
-    note = brief(error or "Its worker was lost during the call.", 1000)
+    note = Private(brief(error or "Its worker was lost during the call.", 1000))
     changes = "doubted_at = ?, errors = errors + ?, note = ?"
     _after_send(session, effect_id, send, changes, [now, int(error is not None), note], "doubted_at IS NULL")
 
@@ -189,11 +219,30 @@ def resolve(session: Session, effect_id: str, done: bool, receipt: Any, by: str 
             mark_not_done(session, effect_id, entry.sends, f"Recorded as not done by {person}.")
 
 
+def sent_by(session: Session, thread_id: str, phase: Phase, *, undoing: bool = True) -> list[Entry]:
+    """The entries that this thread was the last to send, latest first. `undoing`: compensations too."""
+    sql = (
+        "SELECT e.* FROM perdure_effect_uses u JOIN perdure_effects e ON e.id = u.effect_id "
+        "JOIN perdure_sends s ON s.effect_id = e.id AND s.number = e.sends AND s.thread_id = u.thread_id "
+        "WHERE u.thread_id = ? AND e.state = ? AND (? OR e.undoes IS NULL) ORDER BY s.sent_at DESC"
+    )
+    return [_entry(row) for row in session.rows(sql, [thread_id, phase.value, undoing])]
+
+
+def typed_arguments(session: Session, effect_id: str) -> dict[str, Any]:
+    row = session.rows("SELECT arguments FROM perdure_effects WHERE id = ?", [effect_id])[0]
+    return dict(decode(row["arguments"]))
+
+
+def mark_compensated(session: Session, effect_id: str) -> None:
+    session.execute("UPDATE perdure_effects SET compensated_at = ? WHERE id = ?", [time.time(), effect_id])
+
+
 def _done(session: Session, effect_id: str, receipt: list[Any], note: str | None) -> None:
     session.execute(
         "UPDATE perdure_effects SET state = 'done', receipt = ?, receipt_json = ?, note = ? "
         "WHERE id = ? AND state <> 'done'",
-        [*receipt, note, effect_id],
+        [*receipt, Private(note), effect_id],
     )
 
 
@@ -207,7 +256,7 @@ def _after_send(
 def _entry(row: Row) -> Entry:
     same = ("id", "key", "name", "ordinal", "fingerprint", "sends", "errors", "lookup_errors", "doubted_at")
     return Entry(
-        **{name: row[name] for name in (*same, "note", "receipt")},
+        **{name: row[name] for name in (*same, "note", "receipt", "origin", "compensated_at")},
         arguments=json.loads(row["arguments_json"]),
         phase=Phase(row["state"]),
         survived=bool(row["survived"]),

@@ -104,15 +104,15 @@ class Postgres(Database):
 
 
 class _Session(Session):
-    lock_row = " FOR NO KEY UPDATE"
+    lock_row, writes_table = " FOR NO KEY UPDATE", "checkpoint_writes"
 
     def __init__(self, connection: _Connection) -> None:
         self._connection = connection
 
-    def execute(self, sql: str, parameters: Sequence[Any] = ()) -> int:
+    def _execute(self, sql: str, parameters: Sequence[Any]) -> int:
         return self._connection.execute(sql.replace("?", "%s"), parameters).rowcount
 
-    def rows(self, sql: str, parameters: Sequence[Any] = ()) -> list[Row]:
+    def _rows(self, sql: str, parameters: Sequence[Any]) -> list[Row]:
         return self._connection.execute(sql.replace("?", "%s"), parameters, binary=True).fetchall()
 
     def script(self, sql: str) -> None:

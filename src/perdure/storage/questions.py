@@ -1,16 +1,31 @@
-"""Questions: the interrupts and static breakpoints that a thread has stopped at."""
+"""Questions: the interrupts, breakpoints, approvals and other waits that a thread has stopped at."""
 
 import json
 import time
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from datetime import UTC, datetime
 from typing import Any
 
-from perdure._messages import APPROVAL_PREFIX, BLOCK_PREFIX, PAUSE_PREFIX
+from perdure._limits import Timers
+from perdure._messages import (
+    APPROVAL_PREFIX,
+    BLOCK_PREFIX,
+    BUDGET_PREFIX,
+    PAUSE_PREFIX,
+    WAIT_PREFIX,
+    is_perdures_own,
+)
+from perdure._status import Interrupt
 from perdure._text import brief, to_json
-from perdure.storage.database import Row, Session
+from perdure.storage.database import Private, Row, Session
 from perdure.storage.decoding import decode
 from perdure.storage.encoding import encode
+
+STALE = "stale"
+"""In place of a question's version: if its node would now ask something else, let it."""
+TRUSTED = "trusted"
+"""Likewise: a person has said that its answer holds, whatever its node now asks."""
 
 
 @dataclass(frozen=True)
@@ -21,6 +36,7 @@ class Ask:
     node: str
     value: Any
     schema: Any = None
+    timers: Timers | None = None
 
 
 @dataclass(frozen=True)
@@ -33,6 +49,13 @@ class Question:
     answer_id: str | None
     closed: bool
     """Its task has moved on, with the answer or without."""
+    version: str | None
+    expires_at: float | None
+    escalated_to: str | None
+
+    @property
+    def is_open(self) -> bool:
+        return self.answer_id is None and not self.closed
 
     @property
     def is_pause(self) -> bool:
@@ -46,33 +69,105 @@ class Question:
     def is_block(self) -> bool:
         return self.id.startswith(BLOCK_PREFIX)
 
+    @property
+    def is_budget(self) -> bool:
+        return self.id.startswith(BUDGET_PREFIX)
+
+    @property
+    def is_wait(self) -> bool:
+        return self.id.startswith(WAIT_PREFIX)
+
+    def as_interrupt(self, value: Any) -> Interrupt:
+        return Interrupt(
+            id=self.id,
+            value=value,
+            node=self.node,
+            response_schema=self.schema,
+            is_approval=self.is_approval,
+            expires_at=None if self.expires_at is None else datetime.fromtimestamp(self.expires_at, UTC),
+            escalated_to=self.escalated_to,
+        )
+
 
 @dataclass(frozen=True)
 class StepQuestions:
-    """What has been asked and answered at one checkpoint."""
+    """What has been asked and answered at one checkpoint.
 
-    answers: dict[str, Any]
-    unclosed: dict[str, list[str]]
-    """Question ids by task id."""
+    LangGraph names an interrupt by its position alone. If a node comes to ask something else there, the
+    first question is withdrawn, and the next ones are ID-2, ID-3 and so on. So an answer that was meant for
+    one cannot reach another. `answers` and `standing` go by LangGraph's ids.
+    """
+
+    answers: dict[str, Any] = field(default_factory=dict)
+    standing: dict[str, Question] = field(default_factory=dict)
+    unclosed: dict[str, list[str]] = field(default_factory=dict)
+    """LangGraph's ids, by task id."""
+    withdrawn: dict[str, int] = field(default_factory=dict)
+
+    def public_id(self, id: str) -> str:
+        return f"{id}-{self.withdrawn[id] + 1}" if id in self.withdrawn else id
+
+    def withdraw(self, id: str) -> Question:
+        """Here only. The caller records it."""
+        self.answers.pop(id, None)
+        self.withdrawn[id] = self.withdrawn.get(id, 0) + 1
+        return self.standing.pop(id)
 
 
 def ask(
-    session: Session, thread_id: str, checkpoint: str, task: str, position: int, asks: Sequence[Ask]
-) -> None:
-    """Make `asks` the task's open questions, and close its others. An answered one stays as it is."""
+    session: Session,
+    thread_id: str,
+    checkpoint: str,
+    task: str,
+    position: int,
+    asks: Sequence[Ask],
+    version: str,
+) -> list[Ask]:
+    """Make `asks` the task's open questions, and close its others. Returns those that are new."""
     session.execute(
         "UPDATE perdure_questions SET closed_at = ? "
         "WHERE thread_id = ? AND checkpoint_id = ? AND task_id = ? AND closed_at IS NULL",
         [time.time(), thread_id, checkpoint, task],
     )
+    new = []
     for item in asks:
-        schema = None if item.schema is None else to_json(item.schema)
-        content = [brief(item.node), encode(item.value), to_json(item.value), schema]
-        session.execute(
-            "INSERT INTO perdure_questions VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, NULL, ?, NULL) "
-            "ON CONFLICT (thread_id, id) DO UPDATE SET closed_at = NULL",
-            [thread_id, item.id, checkpoint, task, position, *content, time.time()],
-        )
+        if not session.execute(
+            "UPDATE perdure_questions SET closed_at = NULL, "
+            "version = CASE WHEN version = ? THEN ? ELSE version END WHERE thread_id = ? AND id = ?",
+            [STALE, version, thread_id, item.id],
+        ):
+            new.append(item)
+            session.insert(
+                "perdure_questions",
+                thread_id=thread_id,
+                id=item.id,
+                checkpoint_id=checkpoint,
+                task_id=task,
+                position=position,
+                node=brief(item.node),
+                value=Private(encode(item.value)),
+                value_json=Private(to_json(item.value)),
+                schema_json=Private(None if item.schema is None else to_json(item.schema)),
+                asked_at=time.time(),
+                version=version,
+            )
+    return new
+
+
+def change(session: Session, thread_id: str, question_id: str, **columns: Any) -> None:
+    changes = ", ".join(f"{name} = ?" for name in columns)
+    sql = f"UPDATE perdure_questions SET {changes} WHERE thread_id = ? AND id = ?"
+    session.execute(sql, [*columns.values(), thread_id, question_id])
+
+
+def withdraw(session: Session, thread_id: str, question_id: str) -> None:
+    change(session, thread_id, question_id, withdrawn=1, closed_at=time.time())
+
+
+def stamp(session: Session, thread_id: str, checkpoint: str, version: str) -> None:
+    """Count this checkpoint's questions as asked by `version`, which is `STALE` or `TRUSTED`."""
+    sql = "UPDATE perdure_questions SET version = ? WHERE thread_id = ? AND checkpoint_id = ?"
+    session.execute(sql, [version, thread_id, checkpoint])
 
 
 def close_all_but(session: Session, thread_id: str, keep: Collection[str]) -> None:
@@ -85,17 +180,22 @@ def close_all_but(session: Session, thread_id: str, keep: Collection[str]) -> No
 
 
 def at_checkpoint(session: Session, thread_id: str, checkpoint: str) -> StepQuestions:
-    step = StepQuestions({}, {})
+    step = StepQuestions()
     for row in session.rows(
-        "SELECT q.id, q.task_id, q.closed_at, a.value FROM perdure_questions q "
+        "SELECT q.*, a.value AS answer FROM perdure_questions q "
         "LEFT JOIN perdure_answers a ON a.thread_id = q.thread_id AND a.id = q.answer_id "
         "WHERE q.thread_id = ? AND q.checkpoint_id = ?",
         [thread_id, checkpoint],
     ):
-        if row["value"] is not None:
-            step.answers[row["id"]] = decode(row["value"])
+        id = row["id"] if is_perdures_own(row["id"]) else row["id"].partition("-")[0]
+        if row["withdrawn"]:
+            step.withdrawn[id] = step.withdrawn.get(id, 0) + 1
+            continue
+        step.standing[id] = _question(row)
+        if row["answer"] is not None:
+            step.answers[id] = decode(row["answer"])
         if row["closed_at"] is None:
-            step.unclosed.setdefault(row["task_id"], []).append(row["id"])
+            step.unclosed.setdefault(row["task_id"], []).append(id)
     return step
 
 
@@ -119,7 +219,17 @@ def blocks_on(session: Session, thread_id: str, effect_id: str) -> list[Question
     return [block for block in blocks if json.loads(block.value_json)["effect"] == effect_id]
 
 
+def answered_and_unused(session: Session, thread_id: str) -> tuple[str, ...]:
+    sql = (
+        "SELECT id FROM perdure_questions WHERE thread_id = ? AND answer_id IS NOT NULL AND closed_at IS NULL"
+    )
+    return tuple(row["id"] for row in session.rows(sql, [thread_id]))
+
+
 def _question(row: Row) -> Question:
-    schema = json.loads(row["schema_json"]) if row["schema_json"] else None
-    closed = row["closed_at"] is not None
-    return Question(row["id"], row["node"], row["value"], row["value_json"], schema, row["answer_id"], closed)
+    same = ("id", "node", "value", "value_json", "answer_id", "version", "expires_at", "escalated_to")
+    return Question(
+        **{name: row[name] for name in same},
+        schema=json.loads(row["schema_json"]) if row["schema_json"] else None,
+        closed=row["closed_at"] is not None,
+    )

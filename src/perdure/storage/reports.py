@@ -1,11 +1,14 @@
-"""A thread's effects and its audit trail, put together from their rows."""
+"""A thread's effects, usage and audit trail, put together from their rows."""
 
 import json
 from datetime import UTC, datetime
 
-from perdure._status import ENDED, AuditEntry, Effect
+from perdure._durations import on_the_clock
+from perdure._limits import KINDS
+from perdure._messages import BUDGET_PREFIX, WAIT_PREFIX
+from perdure._status import ENDED, AuditEntry, Effect, Usage
 from perdure._text import brief, readable
-from perdure.storage import ledger, questions
+from perdure.storage import budgets, ledger, questions
 from perdure.storage.database import Row, Session
 from perdure.storage.decoding import decode
 from perdure.storage.threads import ThreadRecord
@@ -26,7 +29,7 @@ def _effect(session: Session, row: Row, block: dict[str, str] | None) -> Effect:
     sends = session.rows(
         "SELECT grant_id, receipt_json FROM perdure_sends WHERE effect_id = ? ORDER BY number", [row["id"]]
     )
-    state = row["state"]
+    state = "compensated" if row["compensated_at"] else row["state"]
     if state == "sent":
         state = "sending" if ledger.is_in_flight(session, row["id"]) else "unknown"
     receipt = row["receipt_json"] or (sends[-1]["receipt_json"] if sends else None)
@@ -47,6 +50,20 @@ def _effect(session: Session, row: Row, block: dict[str, str] | None) -> Effect:
     )
 
 
+def read_usage(session: Session, thread: ThreadRecord) -> list[Usage]:
+    unused = budgets.Account(dict.fromkeys(KINDS, 0.0), {}, 0)
+    return [
+        Usage(
+            agent=agent or None,
+            kind=kind,
+            spent=round(account.spent[kind], 9),
+            limit=account.limits.get(kind),
+        )
+        for agent, account in ({budgets.WHOLE: unused} | budgets.accounts(session, thread.id)).items()
+        for kind in KINDS
+    ]
+
+
 def read_audit(session: Session, thread: ThreadRecord) -> list[AuditEntry]:
     trail: list[AuditEntry] = []
 
@@ -55,12 +72,24 @@ def read_audit(session: Session, thread: ThreadRecord) -> list[AuditEntry]:
             AuditEntry(at=datetime.fromtimestamp(at, UTC), event=event, by=by, subject=subject, detail=detail)
         )
 
-    add(thread.created_at, "started", thread.requester, thread.id, f"Graph {thread.graph}.")
+    for row in session.rows("SELECT * FROM perdure_journal WHERE thread_id = ?", [thread.id]):
+        add(row["at"], row["event"], row["actor"], row["subject"], row["detail"])
+    for row in session.rows(
+        "SELECT id, kind, sender, verdict, reason, sent_at FROM perdure_orders "
+        "WHERE thread_id = ? AND verdict IN ('accepted', 'refused')",
+        [thread.id],
+    ):
+        if row["verdict"] == "accepted":
+            add(row["sent_at"], row["kind"], row["sender"], row["id"], row["reason"])
+        else:
+            add(row["sent_at"], "refused", row["sender"], row["id"], f"{row['kind']}. {row['reason']}")
     for row in session.rows(
         "SELECT question_id, value_json, sender, roles_json, verdict, reason, sent_at FROM perdure_answers "
         "WHERE thread_id = ? AND verdict IS NOT NULL",
         [thread.id],
     ):
+        if row["verdict"] == "accepted" and row["question_id"].startswith((WAIT_PREFIX, BUDGET_PREFIX)):
+            continue  # the order that lifted it is listed
         roles = ", ".join(json.loads(row["roles_json"]))
         said = brief(readable(json.loads(row["value_json"]))) + (f" as {brief(roles)}" if roles else "")
         add(
@@ -74,7 +103,7 @@ def read_audit(session: Session, thread: ThreadRecord) -> list[AuditEntry]:
         names = ", ".join(name for name, _ in json.loads(row["deciders_json"]))
         if row["approved"]:
             edits = f" with {brief(readable(edits))}" if (edits := decode(row["edits"])) else ""
-            until = f"{datetime.fromtimestamp(row['expires_at'], UTC):%Y-%m-%d %H:%M:%S} UTC"
+            until = on_the_clock(row["expires_at"])
             add(row["decided_at"], "granted", names, row["id"], f"{row['action']}{edits}, until {until}.")
         else:
             add(

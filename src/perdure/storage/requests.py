@@ -4,7 +4,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from perdure._durations import moment_or_seconds
 from perdure._errors import BadValue, Refused
+from perdure._limits import Budget, Timers, read_as
 from perdure._text import brief, printable
 from perdure.storage.encoding import encode, fingerprint
 
@@ -33,18 +35,26 @@ class Request:
     """A request to start a thread. Raises `Refused` if it could not be stored."""
 
     def __init__(
-        self, thread: str, graph: str, input: Any, context: Any, config: Any, by: Any = None
+        self,
+        thread: str,
+        graph: str,
+        input: Any,
+        context: Any,
+        config: Any,
+        by: Any = None,
+        budget: Any = None,
+        deadline: Any = None,
+        timers: Any = None,
     ) -> None:
+        self.budget = None if budget is None else read_as(Budget, budget)
+        self.deadline = None if deadline is None else moment_or_seconds("The deadline", deadline)
+        self.timers = None if timers is None else checked_value("timers", vars(read_as(Timers, timers)))
         self.by = None if by is None else checked_name("requester's name", by)
         self.thread = checked_name("thread id", thread)
         self.graph = checked_name("graph name", graph)
         self.input = input
         self.options = Options(context, _checked_config(thread, {} if config is None else config))
-        if type(input).__module__ == "langgraph.types":
-            raise Refused(
-                f"The input is a {type(input).__name__}. Start a thread with the graph's own input."
-            )
-        self.encoded_input = checked_value("input", input)
+        self.encoded_input = checked_input(input)
         self.encoded_options = checked_value("context or config", [context, self.options.config])
         self.fingerprint = fingerprint([graph, input, context, self.options.config])
 
@@ -57,6 +67,12 @@ def checked_name(what: str, name: Any) -> str:
     if len(name.encode()) > MAX_NAME_BYTES:
         raise Refused(f"The {what} '{brief(name, 40)}' is too long. The limit is {MAX_NAME_BYTES} bytes.")
     return name
+
+
+def checked_input(input: Any) -> bytes:
+    if type(input).__module__ == "langgraph.types":
+        raise Refused(f"The input is a {type(input).__name__}. Give the graph's own input.")
+    return checked_value("input", input)
 
 
 def checked_value(what: str, value: Any) -> bytes:

@@ -3,9 +3,11 @@
 import time
 from importlib.resources import files
 
+from perdure._cipher import cipher_for, missing_key
 from perdure._errors import PerdureError, Refused, Unavailable
 from perdure._settings import Settings
 from perdure._text import brief
+from perdure.storage import facts
 from perdure.storage.database import Database, Session
 
 
@@ -21,7 +23,9 @@ def open_database(settings: Settings) -> Database:
 
         database = Sqlite(settings.made_home() / "perdure.sqlite")
     try:
+        database.cipher = cipher_for(settings.encryption_key)
         database.read_sync(lambda session: _migrate(session, database.name))
+        _match_keys(database)
     except Exception as error:
         database.close()
         if isinstance(error, PerdureError):
@@ -37,6 +41,15 @@ def set_up_langgraph(session: Session) -> None:
     """Create or update LangGraph's tables. Only workers need them."""
     with session.migration_lock():
         session.set_up_langgraph()
+
+
+def _match_keys(database: Database) -> None:
+    """Turn away a process that could not read what the others write, or would write in the clear."""
+    in_use, held = database.read_sync(lambda session: facts.get(session, "key")), database.cipher.key_ids
+    if in_use and in_use not in held:
+        raise missing_key(in_use)
+    if held and in_use != held[0]:
+        database.write_sync(lambda session: facts.put(session, "key", held[0]))
 
 
 def _migrate(session: Session, name: str) -> None:

@@ -61,7 +61,7 @@ class Sqlite(Database):
 
 
 class _Session(Session):
-    lock_row = ""
+    lock_row, writes_table = "", "writes"
 
     def __init__(self, path: Path, writer: threading.Lock) -> None:
         self._path = path
@@ -73,10 +73,10 @@ class _Session(Session):
             self.connection.close()
             raise
 
-    def execute(self, sql: str, parameters: Sequence[Any] = ()) -> int:
+    def _execute(self, sql: str, parameters: Sequence[Any]) -> int:
         return self.connection.execute(sql, parameters).rowcount
 
-    def rows(self, sql: str, parameters: Sequence[Any] = ()) -> list[Row]:
+    def _rows(self, sql: str, parameters: Sequence[Any]) -> list[Row]:
         cursor = self.connection.execute(sql, parameters)
         names = [column[0] for column in cursor.description]
         return [dict(zip(names, values, strict=True)) for values in cursor]

@@ -6,8 +6,9 @@ from datetime import UTC, datetime
 from typing import Any
 
 from perdure._errors import BadValue
-from perdure._status import ENDED, Interrupt, State, Status
-from perdure.storage import questions, threads
+from perdure._messages import is_interrupt
+from perdure._status import ENDED, State, Status
+from perdure.storage import alarms, orders, questions, threads
 from perdure.storage.database import Session
 from perdure.storage.decoding import decode
 from perdure.storage.questions import Question
@@ -18,24 +19,29 @@ def read_status(session: Session, thread: ThreadRecord, typed: bool) -> Status:
     """`typed` restores questions' Python types where it can, which may import the user's modules."""
     asked = [] if thread.state in ENDED else questions.unanswered(session, thread.id)
     state, reason = thread.state, thread.reason
-    if not asked and state in (State.WAITING, State.PAUSED, State.BLOCKED):
+    is_held = asked or thread.stopping or thread.obstacle
+    if not is_held and state in (State.WAITING, State.PAUSED, State.BLOCKED):
         state, reason = State.RUNNING, None  # answered since `thread` was read
+    waits = [question for question in asked if question.is_wait]
+    wakes_at = min((wait.expires_at for wait in waits if wait.expires_at), default=None)
+    deadline = None if state in ENDED else alarms.deadline(session, thread.id)
     return Status(
         id=thread.id,
         graph=thread.graph,
         state=state,
         reason=reason,
         interrupts=[
-            Interrupt(
-                id=each.id,
-                is_approval=each.is_approval,
-                value=_value(each, typed),
-                node=each.node,
-                response_schema=each.schema,
-            )
+            each.as_interrupt(_value(each, typed))
             for each in asked
-            if not each.is_pause and not each.is_block
+            if is_interrupt(each.id) and not thread.is_ending
         ],
+        stopping=thread.stopping.value if thread.stopping and state is State.RUNNING else None,
+        turn=thread.turn,
+        queued_turns=orders.count_queued(session, thread.id, "send"),
+        deadline=None if deadline is None else _moment(deadline),
+        wakes_at=None if wakes_at is None else _moment(wakes_at),
+        callbacks=[name for wait in waits if (name := json.loads(wait.value_json)["callback"])],
+        version=thread.version,
         result=threads.read_json(session, thread.id, "result") if state is State.COMPLETED else None,
         error=(threads.read_json(session, thread.id, "error") or reason) if state is State.FAILED else None,
         created_at=_moment(thread.created_at),

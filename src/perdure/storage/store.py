@@ -6,6 +6,7 @@ from typing import Any
 
 from langgraph.store.base import BaseStore, Op, PutOp, Result
 
+from perdure import _secrets
 from perdure._errors import BadValue
 from perdure._text import is_storable
 from perdure.storage.database import Database, Writer
@@ -26,6 +27,10 @@ class DatabaseStore(BaseStore):
                 raise BadValue(
                     f"The Store item {op.key!r} holds NUL, a lone surrogate, NaN or infinity, which the "
                     "Store's JSON cannot keep. Encode that value as text first."
+                )
+            if isinstance(op, PutOp) and (name := _secrets.found_in(repr(op).encode())):
+                raise BadValue(
+                    f"The Store item holds the credential {name!r}, which must stay on the worker."
                 )
         return self._write(lambda session: session.store().batch(batch))
 

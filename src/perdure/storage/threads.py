@@ -7,11 +7,13 @@ from enum import StrEnum
 from typing import Any
 
 from perdure._errors import Refused
+from perdure._limits import Timers
 from perdure._messages import Execution
+from perdure._secrets import redact
 from perdure._status import ENDED, State
 from perdure._text import brief, to_json
-from perdure.storage import catalogue, questions, untracked
-from perdure.storage.database import Row, Session
+from perdure.storage import alarms, budgets, catalogue, journal, questions, untracked
+from perdure.storage.database import Private, Row, Session
 from perdure.storage.decoding import decode
 from perdure.storage.encoding import encode
 from perdure.storage.requests import Options, Request
@@ -27,6 +29,14 @@ class Stage(StrEnum):
     """A worker has taken it on."""
     REJECTED = "rejected"
     """A worker refused the input. No node has run, so the id may be used again."""
+
+
+class Stop(StrEnum):
+    PAUSE = "pause"
+    CANCEL = "cancel"
+    INTERRUPT = "interrupt"
+    """End this turn, for the next one's sake."""
+    FAIL = "fail"
 
 
 @dataclass(frozen=True)
@@ -45,12 +55,29 @@ class ThreadRecord:
     created_at: float
     updated_at: float
     requester: str | None
+    turn: int
+    stopping: Stop | None
+    stop_reason: str | None
+    obstacle: str | None
+    obstacle_version: str | None
+    version: str | None
+    renames: list[dict[str, str]]
+    compensating: State | None
+    compensated_turn: int | None
+
+    @property
+    def is_ending(self) -> bool:
+        return self.stopping not in (None, Stop.PAUSE)
 
 
-_COLUMNS = (
-    "id, graph, task_queue, source_json, fingerprint, execution, stage, retried_at, state, reason, "
-    "created_at, updated_at, requester"
+_PLAIN = (
+    *("id", "graph", "task_queue", "fingerprint", "retried_at", "reason", "created_at", "updated_at"),
+    *("requester", "turn", "stop_reason", "obstacle", "obstacle_version", "version", "compensated_turn"),
 )
+_COLUMNS = ", ".join(
+    [*_PLAIN, "source_json", "execution", "stage", "state", "stopping", "renames_json", "compensating"]
+)
+_PRIVATE = {"reason", "stop_reason", "obstacle"}
 
 
 def find(session: Session, thread_id: str, *, lock: bool = False) -> ThreadRecord | None:
@@ -97,19 +124,23 @@ def register(
         if thread:
             forget(session, thread.execution)
         now = time.time()
-        identity = [
-            request.thread,
-            request.graph,
-            task_queue,
-            listing and listing.source,
-            request.fingerprint,
-        ]
-        if session.execute(
-            f"INSERT INTO perdure_threads ({_COLUMNS}, options) "
-            "VALUES (?, ?, ?, ?, ?, ?, ?, NULL, 'running', NULL, ?, ?, ?, ?) ON CONFLICT DO NOTHING",
-            [*identity, execution, stage.value, now, now, request.by, request.encoded_options],
+        if session.insert(
+            "perdure_threads",
+            id=request.thread,
+            graph=request.graph,
+            task_queue=task_queue,
+            source_json=listing and listing.source,
+            fingerprint=request.fingerprint,
+            options=Private(request.encoded_options),
+            execution=execution,
+            stage=stage.value,
+            state=State.RUNNING.value,
+            created_at=now,
+            updated_at=now,
+            requester=request.by,
+            timers=Private(request.timers),
         ):
-            _keep(session, request.thread, "input", request.encoded_input, None)
+            _furnish(session, request)
         thread = get(session, request.thread)
     if thread.fingerprint != request.fingerprint:
         differs = (
@@ -117,6 +148,15 @@ def register(
         )
         raise Refused(f"Conflict: thread {thread.id!r} already exists, with {differs}. Choose another id.")
     return thread
+
+
+def _furnish(session: Session, request: Request) -> None:
+    _keep(session, request.thread, "input", request.encoded_input, None)
+    journal.note(session, request.thread, "started", request.thread, f"Graph {request.graph}.", by=request.by)
+    if request.budget:
+        budgets.set_limits(session, request.thread, budgets.WHOLE, request.budget)
+    if request.deadline is not None:
+        alarms.set_deadline(session, request.thread, request.deadline)
 
 
 def forget(session: Session, execution: Execution) -> None:
@@ -141,20 +181,62 @@ def reject(session: Session, execution: Execution) -> None:
     _update(session, execution, "stage = 'rejected'", [])
 
 
+def change(session: Session, execution: Execution, /, **columns: Any) -> None:
+    values = [
+        Private(value and brief(value, 1000))
+        if name in _PRIVATE
+        else str(value)
+        if isinstance(value, StrEnum)
+        else value
+        for name, value in columns.items()
+    ]
+    _update(session, execution, ", ".join(f"{name} = ?" for name in columns), values)
+
+
 def set_state(session: Session, execution: Execution, state: State, reason: str | None = None) -> None:
-    _update(session, execution, "state = ?, reason = ?", [state.value, reason and brief(reason, 1000)])
+    change(session, execution, state=state, reason=reason)
+
+
+def wake(session: Session, thread: ThreadRecord) -> None:
+    """One of its questions has been answered. A pause or an obstacle still holds it."""
+    if not thread.stopping and not thread.obstacle:
+        set_state(session, thread.execution, State.RUNNING)
+
+
+def stop(session: Session, thread: ThreadRecord, how: Stop, reason: str) -> None:
+    """It counts as running until a worker has stopped it, unless it is at rest and need only stay so."""
+    if how is Stop.PAUSE and thread.state is not State.RUNNING:
+        state, shown = State.PAUSED, reason
+    else:
+        state, shown = State.RUNNING, f"Stopping. {reason}"
+    change(session, thread.execution, stopping=how, stop_reason=reason, state=state, reason=shown)
+
+
+def obstructed(session: Session, task_queue: str, graph: str, version: str | None) -> list[str]:
+    """Threads that some other version of the graph has blocked."""
+    sql = (
+        "SELECT id FROM perdure_threads WHERE state = 'blocked' "
+        "AND task_queue = ? AND graph = ? AND obstacle_version <> ?"
+    )
+    return [row["id"] for row in session.rows(sql, [task_queue, graph, version or "?"])]
+
+
+def being_stopped(session: Session) -> set[str]:
+    sql = "SELECT id FROM perdure_threads WHERE stopping IS NOT NULL AND state = 'running'"
+    return {row["id"] for row in session.rows(sql)}
 
 
 def end(session: Session, execution: Execution, state: State, reason: str | None) -> None:
     if live(session, execution, lock=True):
-        set_state(session, execution, state, reason)
+        cleared = dict.fromkeys(["stopping", "stop_reason", "obstacle", "obstacle_version"])
+        change(session, execution, state=state, reason=reason, **cleared)
         untracked.drop(session, execution.thread)
         session.execute("DELETE FROM perdure_leases WHERE thread_id = ?", [execution.thread])
         if state is State.COMPLETED:
             questions.close_all_but(session, execution.thread, ())
 
 
-def reopen(session: Session, thread_id: str, execution: int) -> ThreadRecord:
+def reopen(session: Session, thread_id: str, execution: int, stage: Stage = Stage.REGISTERED) -> ThreadRecord:
     """Give a failed or cancelled thread a new execution."""
     thread = get(session, thread_id, lock=True)
     if thread.execution.number != execution:
@@ -162,10 +244,23 @@ def reopen(session: Session, thread_id: str, execution: int) -> ThreadRecord:
             raise Refused(
                 f"Thread {thread_id!r} is {thread.state}. Only a failed or cancelled one can be retried."
             )
-        changes = "execution = ?, stage = 'registered', state = 'running', reason = NULL"
-        _update(session, thread.execution, changes, [execution])
-        session.execute("DELETE FROM perdure_values WHERE thread_id = ? AND name = 'error'", [thread_id])
+        if thread.compensated_turn == thread.turn and not thread.compensating:
+            raise Refused(
+                f"Thread {thread_id!r} has been compensated, so its checkpoint relies on what is now undone. "
+                "Send it a new turn, or start another thread."
+            )
+        change(session, thread.execution, execution=execution, stage=stage, state=State.RUNNING, reason=None)
+        drop_value(session, thread_id, "error")
     return get(session, thread_id)
+
+
+def drop_value(session: Session, thread_id: str, name: str) -> None:
+    session.execute("DELETE FROM perdure_values WHERE thread_id = ? AND name = ?", [thread_id, name])
+
+
+def read_timers(session: Session, thread_id: str) -> Timers | None:
+    stored = session.rows("SELECT timers FROM perdure_threads WHERE id = ?", [thread_id])[0]["timers"]
+    return Timers(**decode(stored)) if stored else None
 
 
 def read_options(session: Session, thread_id: str) -> Options:
@@ -190,18 +285,19 @@ def read_json(session: Session, thread_id: str, name: str) -> Any:
 
 
 def keep_result(session: Session, thread_id: str, result: Any) -> None:
+    drop_value(session, thread_id, "result")  # a thread can be paused, and edited, on its last step
     _keep(session, thread_id, "result", encode(result), to_json(result))
 
 
 def keep_error(session: Session, thread_id: str, error: str) -> None:
     """Of several errors in one step, the first is kept."""
-    _keep(session, thread_id, "error", None, to_json(error))
+    _keep(session, thread_id, "error", None, to_json(redact(error)))
 
 
 def _keep(session: Session, thread_id: str, name: str, value: bytes | None, as_json: str | None) -> None:
     session.execute(
         "INSERT INTO perdure_values VALUES (?, ?, ?, ?) ON CONFLICT DO NOTHING",
-        [thread_id, name, value, as_json],
+        [thread_id, name, Private(value), Private(as_json)],
     )
 
 
@@ -216,17 +312,12 @@ def _update(
 
 def _record(row: Row) -> ThreadRecord:
     return ThreadRecord(
-        id=row["id"],
-        graph=row["graph"],
-        task_queue=row["task_queue"],
+        **{name: row[name] for name in _PLAIN},
         source=row["source_json"],
-        fingerprint=row["fingerprint"],
         execution=Execution(thread=row["id"], number=row["execution"]),
         stage=Stage(row["stage"]),
-        retried_at=row["retried_at"],
         state=State(row["state"]),
-        reason=row["reason"],
-        created_at=row["created_at"],
-        updated_at=row["updated_at"],
-        requester=row["requester"],
+        stopping=row["stopping"] and Stop(row["stopping"]),
+        renames=json.loads(row["renames_json"]),
+        compensating=row["compensating"] and State(row["compensating"]),
     )

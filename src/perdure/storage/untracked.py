@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from perdure.storage.database import Session
+from perdure.storage.database import Private, Session
 from perdure.storage.decoding import decode
 
 AT_CHECKPOINT = ""
@@ -13,7 +13,7 @@ def carry(session: Session, thread_id: str, checkpoint: str, task: str, value: b
     session.execute(
         "INSERT INTO perdure_untracked VALUES (?, ?, ?, ?) "
         "ON CONFLICT (thread_id, checkpoint_id, task_id) DO UPDATE SET value = excluded.value",
-        [thread_id, checkpoint, task, value],
+        [thread_id, checkpoint, task, Private(value)],
     )
 
 

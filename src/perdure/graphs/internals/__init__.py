@@ -1,0 +1,38 @@
+"""The one place that uses LangGraph's private names. `tests/test_internals.py` pins what it relies on.
+
+Importing this package hooks the making of loops and scratchpads, and the running of tasks. Outside a
+Perdure task the hooks hand straight over to LangGraph.
+"""
+
+from perdure.graphs.internals import hooks
+from perdure.graphs.internals.amending import rewritten
+from perdure.graphs.internals.driver import Entry, Loop, open_loop
+from perdure.graphs.internals.helpers import (
+    coerce_context,
+    empty_channel,
+    is_entry_task,
+    is_interrupt_id,
+    server_runtime,
+    untracked_fields,
+)
+from perdure.graphs.internals.loops import turn_of
+from perdure.graphs.internals.reports import Edit, TaskReport, Writes
+
+__all__ = [
+    "Edit",
+    "Entry",
+    "Loop",
+    "TaskReport",
+    "Writes",
+    "coerce_context",
+    "empty_channel",
+    "is_entry_task",
+    "is_interrupt_id",
+    "open_loop",
+    "rewritten",
+    "server_runtime",
+    "turn_of",
+    "untracked_fields",
+]
+
+hooks.install()

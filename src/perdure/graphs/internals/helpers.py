@@ -1,0 +1,39 @@
+"""Small facts about graphs that LangGraph does not export."""
+
+from typing import Any
+
+from langgraph._internal._typing import MISSING
+from langgraph.channels import BaseChannel, UntrackedValue
+from langgraph.constants import START
+from langgraph.pregel import Pregel, main
+from langgraph.pregel._utils import is_xxh3_128_hexdigest
+from langgraph.store.base import BaseStore
+from langgraph.types import PregelTask
+
+
+def is_entry_task(task: PregelTask) -> bool:
+    """Whether this is the hidden task that writes a StateGraph's input into its state."""
+    return task.name == START
+
+
+def is_interrupt_id(text: str) -> bool:
+    return is_xxh3_128_hexdigest(text)
+
+
+def untracked_fields(graph: Pregel[Any, Any, Any, Any]) -> frozenset[str]:
+    return frozenset(name for name, spec in graph.channels.items() if isinstance(spec, UntrackedValue))
+
+
+def empty_channel(spec: BaseChannel[Any, Any, Any]) -> BaseChannel[Any, Any, Any]:
+    return spec.from_checkpoint(MISSING)
+
+
+def coerce_context(graph: Pregel[Any, Any, Any, Any], context: Any) -> Any:
+    return main._coerce_context(graph.context_schema, context)
+
+
+def server_runtime(store: BaseStore, context: Any) -> Any:
+    """What LangGraph's own server hands to a graph factory that asks for its runtime."""
+    from langgraph_sdk.runtime import _ExecutionRuntime
+
+    return _ExecutionRuntime(access_context="threads.create_run", store=store, context=context)

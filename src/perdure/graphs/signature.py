@@ -1,0 +1,154 @@
+"""Telling whether a graph's code has changed, and which questions each node has in its source.
+
+It follows what a node's function names or closes over, through the user's own modules, and hashes those
+files whole. A change that is read at run time, from a prompt file or a database, is out of its sight.
+"""
+
+import ast
+import functools
+import hashlib
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+from types import CodeType, FunctionType, MethodType, ModuleType
+from typing import Any
+
+_FRAMEWORKS = ("langgraph", "langchain", "deepagents")
+_LIBRARIES = ("perdure", "pydantic", "pydantic_core", "typing_extensions")
+_MOST_OBJECTS = 5000
+
+
+class Signature:
+    def __init__(self, node: Any) -> None:
+        self._hash, self._seen = hashlib.sha256(), dict[int, Any]()
+        self.questions: list[str] = []
+        """A hash of each `interrupt(...)` in the source, in order."""
+        self._visit(node, None, 0)
+        self.digest = self._hash.hexdigest()
+
+    def _visit(self, found: Any, home: str | None, depth: int) -> None:
+        """`home` is the package of the user's function that led here, if one did."""
+        if id(found) in self._seen or len(self._seen) > _MOST_OBJECTS or depth > 50:
+            return
+        self._seen[id(found)] = found
+        cls, within = type(found), list[Any]()
+        if cls is FunctionType:
+            home, within = self._function(found, home)
+        elif cls is MethodType:
+            within = [found.__func__, found.__self__]
+        elif cls is functools.partial:
+            within = [found.func, *self._constants([*found.args, *found.keywords.values()])]
+        elif cls in (list, tuple, dict):  # their plain contents may change as the program runs
+            items = list(found.values() if cls is dict else found)[:200]
+            within = [
+                item
+                for item in items
+                if callable(item) or _package(type(item).__module__).startswith(_FRAMEWORKS)
+            ]
+        elif issubclass(cls, ModuleType | type):
+            if self._note_file(found.__name__ if issubclass(cls, ModuleType) else found.__module__, home):
+                within = [
+                    each
+                    for each in vars(found).values()
+                    if type(each) is FunctionType and issubclass(cls, type)
+                ]
+        elif _package(cls.__module__).startswith(_FRAMEWORKS) or (
+            callable(found) and _is_own(cls.__module__, home)
+        ):
+            within = [cls, *getattr(found, "__dict__", {}).values()]
+        for each in within:
+            self._visit(each, home, depth + 1)
+
+    def _function(self, function: FunctionType, home: str | None) -> tuple[str | None, list[Any]]:
+        closed = [cell.cell_contents for cell in function.__closure__ or () if _is_filled(cell)]
+        module = function.__globals__.get("__name__", "")
+        if not self._note_file(module, home):
+            return home, closed
+        codes = list(_nested(function.__code__))
+        names = list(dict.fromkeys(name for code in codes for name in code.co_names))
+        for code in codes:
+            self._hash.update(code.co_code)
+            self._constants(code.co_consts)
+        self._constants((function.__qualname__, *names))
+        if "interrupt" in names or "interrupt" in function.__code__.co_freevars:
+            lines = {line for code in codes for _, _, line in code.co_lines()}
+            self.questions += [
+                text for line, text in _questions(function.__code__.co_filename) if line in lines
+            ]
+        named = [function.__globals__[name] for name in names if name in function.__globals__]
+        members = [
+            vars(each)[name]
+            for each in named
+            if type(each) is ModuleType
+            for name in names
+            if name in vars(each)
+        ]
+        return _package(module), [
+            *self._constants([*closed, *named, *(function.__defaults__ or ())]),
+            *members,
+        ]
+
+    def _constants(self, values: Any) -> list[Any]:
+        """Hashes those that are plain, and returns the others."""
+        self._hash.update(ascii([each for each in values if _is_plain(each)]).encode())
+        return [each for each in values if not _is_plain(each)]
+
+    def _note_file(self, module: str, home: str | None) -> bool:
+        if is_own := _is_own(module, home):
+            self._hash.update(_read(getattr(sys.modules.get(module), "__file__", None))[0])
+        return is_own
+
+
+def _is_own(module: str, home: str | None) -> bool:
+    """An installed package is the user's own if a node is in it, and not if a node merely calls it."""
+    package = _package(module)
+    if package.startswith(_FRAMEWORKS) or package in _LIBRARIES or package in sys.stdlib_module_names:
+        return False
+    file = getattr(sys.modules.get(module), "__file__", None) or ""
+    return home in (None, package) or not {"site-packages", "dist-packages"}.intersection(Path(file).parts)
+
+
+def _package(module: Any) -> str:
+    return str(module).partition(".")[0]
+
+
+def _is_plain(value: Any) -> bool:
+    return all(map(_is_plain, value)) if type(value) is tuple else type(value) in (str, bool, int)
+
+
+def _is_filled(cell: Any) -> bool:
+    try:
+        cell.cell_contents  # noqa: B018
+    except ValueError:
+        return False
+    return True
+
+
+def _nested(code: CodeType) -> Iterator[CodeType]:
+    yield code
+    for inner in code.co_consts:
+        if isinstance(inner, CodeType):
+            yield from _nested(inner)
+
+
+@functools.cache
+def _read(file: str | None) -> tuple[bytes, bytes]:
+    """Its hash and its content, as they were when first needed: a deploy may overwrite it later."""
+    try:
+        content = Path(file).read_bytes() if file and file.endswith(".py") else b""
+    except OSError:
+        content = b""
+    return hashlib.sha256(content).digest(), content
+
+
+@functools.cache
+def _questions(file: str) -> list[tuple[int, str]]:
+    try:
+        calls = [each for each in ast.walk(ast.parse(_read(file)[1])) if isinstance(each, ast.Call)]
+    except (SyntaxError, ValueError):
+        return []
+    return [
+        (call.lineno, hashlib.sha256(ast.unparse(call).encode(errors="replace")).hexdigest()[:12])
+        for call in sorted(calls, key=lambda call: (call.lineno, call.col_offset))
+        if ast.unparse(call.func).rpartition(".")[2] == "interrupt"
+    ]

@@ -1,0 +1,298 @@
+"""One activity's visit to a thread: run its part of a step, and say what comes next.
+
+Everything is derived from the database. So a visit that is made again, after a crash or after it
+succeeded, runs no finished task and gives the same outcome. All that it writes is behind its lease.
+"""
+
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from langgraph.checkpoint.base import CheckpointTuple
+from langgraph.config import get_config
+from langgraph.store.base import BaseStore
+from langgraph.types import PregelTask
+
+from perdure._errors import Refused, Unavailable
+from perdure._halts import Obstacle
+from perdure._messages import Advance, Kind, Outcome
+from perdure._text import brief
+from perdure.effects.artifacts import first_missing
+from perdure.effects.crashes import Point
+from perdure.effects.scope import Attempt
+from perdure.graphs import credentials, ending, internals, upgrading
+from perdure.graphs.carrying import Carrier
+from perdure.graphs.changes import Changes
+from perdure.graphs.confining import ConfinedStore
+from perdure.graphs.editing import Updates
+from perdure.graphs.failures import explain
+from perdure.graphs.faults import passing_fault
+from perdure.graphs.inputs import Graph, check_input, describe
+from perdure.graphs.internals import Loop
+from perdure.graphs.outline import Outline
+from perdure.graphs.planning import plan
+from perdure.graphs.progress import Happened, Observer, Progress
+from perdure.graphs.referee import Referee
+from perdure.graphs.running import Ending, TaskRunner
+from perdure.graphs.served import BrokenFactory, ServedGraph, config_for
+from perdure.storage import alarms, questions, replies, threads, turns
+from perdure.storage.alarms import Alarm, Bell
+from perdure.storage.checkpoints import Checkpoints
+from perdure.storage.database import Session
+from perdure.storage.questions import Ask, StepQuestions
+from perdure.storage.requests import Options
+from perdure.storage.store import DatabaseStore
+from perdure.storage.threads import Stage, Stop
+
+HALTED, AT_REST = Outcome(kind=Kind.HALTED), Outcome(kind=Kind.STOPPED)
+
+
+@dataclass(frozen=True)
+class _Loaded:
+    options: Options
+    saved: CheckpointTuple | None
+    input: Any
+    """The turn's, if no checkpoint has it yet."""
+    asked: StepQuestions
+    updates: Updates
+
+    @property
+    def checkpoint(self) -> str | None:
+        return self.saved.checkpoint["id"] if self.saved else None
+
+
+class Visit:
+    def __init__(self, graph: ServedGraph, request: Advance, changes: Changes, observe: Observer) -> None:
+        self._graph, self._request, self._changes, self._observe = graph, request, changes, observe
+        self._attempt: Attempt = changes.attempt
+        self._database, self._thread = self._attempt.database, self._attempt.thread
+        self._checkpoints = Checkpoints(self._database, self._attempt.write)
+        self._referee = Referee(StepQuestions(), "")
+        self._node = request.work.node if request.work else None
+        self._moved = False
+
+    async def run(self) -> Outcome:
+        attempt, work = self._attempt, self._request.work
+        outcome = await self._dispatch()
+        if attempt.tool_replies and outcome.kind not in (Kind.NEXT, Kind.DONE, Kind.COMPLETED):
+            self._changes.add(replies.keep, dict(attempt.tool_replies))
+        if self._changes.pending or work is None:
+            outcome = outcome.model_copy(update={"agenda": await attempt.awrite(self._changes.commit)})
+        if work and outcome.kind in (Kind.DONE, Kind.NEXT, Kind.COMPLETED):
+            attempt.reach(Point.AFTER_CHECKPOINT, work.node)
+        return outcome.model_copy(update={"moved": self._moved})
+
+    async def _dispatch(self) -> Outcome:
+        thread, work = self._thread, self._request.work
+        if work and thread.stopping:
+            return HALTED
+        if thread.is_ending:
+            if thread.stopping is Stop.INTERRUPT:
+                await self._go_in()  # so that the conversation has this turn's input, however early it stops
+                self._changes.pending.clear()
+            return self._conclude(await ending.wind_down(self._attempt))
+        if thread.compensating and thread.stopping:
+            return AT_REST
+        if thread.compensating:
+            return self._conclude(await ending.compensate(self._attempt, work, self._changes, self._observe))
+        return await self._go_in()
+
+    async def _go_in(self) -> Outcome:
+        try:
+            loaded = await self._database.read(self._load)
+            # A factory's graph may be kept, and the store with it, so that one is not behind this lease.
+            async with self._graph.open(
+                self._thread.id, loaded.options, DatabaseStore(self._database)
+            ) as graph:
+                return await self._enter(loaded, graph)
+        except Obstacle as obstacle:
+            return self._block(str(obstacle))
+        except Unavailable:
+            raise
+        except Exception as error:
+            # Not a node's doing: a reducer, a schema, a factory, the recursion limit or a stored value.
+            self._changes.pending.clear()
+            final = [] if isinstance(error, BrokenFactory) else [error]
+            return self._after_errors([Ending(self._node, error=error, governed=final)])
+
+    def _load(self, session: Session) -> _Loaded:
+        thread = self._thread
+        options = credentials.in_config(
+            threads.read_options(session, thread.id), self._attempt.rules.credentials
+        )
+        saved = self._checkpoints.load(session, {"configurable": {"thread_id": thread.id}})
+        if saved is None or internals.turn_of(saved) < thread.turn:
+            input = turns.read_input(session, thread)
+            return _Loaded(options, saved, input, StepQuestions(), Updates.read(session, thread.id, ""))
+        at = saved.checkpoint["id"]
+        asked, updates = questions.at_checkpoint(session, thread.id, at), Updates.read(session, thread.id, at)
+        return _Loaded(options, saved, None, asked, updates)
+
+    async def _enter(self, loaded: _Loaded, graph: Graph) -> Outcome:
+        thread, attempt, outline = self._thread, self._attempt, self._graph.outline(graph)
+        context = credentials.in_context(
+            loaded.options.context, graph.context_schema, attempt.rules.credentials
+        )
+        self._referee, attempt.answers = Referee(loaded.asked, outline.version), loaded.asked.answers
+        if self._request.work and loaded.updates.has_new:
+            return HALTED
+        if loaded.saved is None:
+            try:
+                check_input(thread.graph, graph, loaded.input, context)
+            except Refused as refusal:
+                self._graph.forget(thread.id)
+                self._changes.pending.append(lambda session: threads.reject(session, thread.execution))
+                return self._fail(refusal.reason, refusal.reason)
+        beginning = thread.stage is not Stage.ADMITTED
+        afresh = beginning or bool(loaded.asked.answers) or loaded.checkpoint == thread.retried_at
+        await self._admit(loaded, outline, look_for_artifacts=afresh or not self._request.work)
+        entry = internals.Entry(
+            graph=graph,
+            attempt=attempt,
+            checkpoints=self._checkpoints,
+            store=self._store(graph),
+            config=config_for(thread.id, loaded.options),
+            context=context,
+            saved=loaded.saved,
+            input=loaded.input,
+            answers=loaded.asked.answers,
+            referee=self._referee,
+            edits=loaded.updates.made_here,
+            afresh=afresh or loaded.input is not None,
+            write_custom=self._write_custom,
+        )
+        if loaded.saved and loaded.input is not None:
+            self._checkpoints.with_next_write(lambda session: replies.forget(session, thread.id))
+        async with internals.open_loop(entry) as loop:
+            carrier = Carrier(self._database, entry, loop, thread.id)
+            await carrier.pick_up()
+            await loop.saved()
+            return await self._do_part(loop) or await self._go_on(loop, graph, carrier, loaded.updates)
+
+    async def _admit(self, loaded: _Loaded, outline: Outline, *, look_for_artifacts: bool) -> None:
+        """Take the thread on under this version of the graph, or raise `Obstacle`."""
+        thread, saved = self._thread, loaded.saved
+        if thread.obstacle and thread.obstacle_version == outline.version:
+            raise Obstacle(thread.obstacle)
+        if (
+            saved
+            and look_for_artifacts
+            and (missing := first_missing(self._attempt.shelf, saved.checkpoint["channel_values"]))
+        ):
+            raise Obstacle(missing)
+
+        def admit(session: Session) -> None:
+            threads.admit(session, thread.execution, loaded.checkpoint)
+            upgrading.adopt(session, self._checkpoints, thread, saved, outline, self._graph.source)
+
+        if thread.stage is not Stage.ADMITTED or thread.version != outline.version or thread.obstacle:
+            await self._attempt.awrite(admit)
+
+    def _store(self, graph: Graph) -> BaseStore:
+        store = DatabaseStore(self._database, self._attempt.write) if graph.store is None else graph.store
+        is_confined = any(agent.store is not None for agent in self._attempt.rules.agents.values())
+        return ConfinedStore(store) if is_confined else store
+
+    async def _do_part(self, loop: Loop) -> Outcome | None:
+        """The tasks that this activity was scheduled for. None if it may go on to close the step."""
+        work = self._request.work
+        if work is None:
+            return None
+        self._moved = work.checkpoint != loop.checkpoint  # an earlier attempt closed the step
+        if not self._moved:
+            tasks = [task for task in loop.due[work.share :: work.of] if work.task in (None, task.id)]
+            if not tasks:
+                return HALTED  # other code planned it
+            if not work.whole:
+                loop.narrow(tasks)
+            if stop := await self._run_tasks(loop, tasks):
+                return stop
+        return None if work.whole else Outcome(kind=Kind.DONE)
+
+    async def _go_on(self, loop: Loop, graph: Graph, carrier: Carrier, updates: Updates) -> Outcome:
+        while True:
+            is_entering = bool(loop.due) and all(map(internals.is_entry_task, loop.due))
+            if not is_entering:
+                await updates.apply(loop, graph, self._attempt, self._checkpoints)
+                if self._thread.stopping:
+                    return AT_REST
+            if pause := loop.pause():
+                self._changes.ask(
+                    loop.checkpoint, "", 0, [Ask(pause.id, pause.where, None)], self._referee.version
+                )
+                return Outcome(kind=Kind.STOPPED, awaiting=(pause.id,))
+            loop.require_steps_left()
+            if not loop.due:
+                self._changes.add(threads.keep_result, carrier.storable(loop.output()))
+                return Outcome(kind=Kind.COMPLETED)
+            if not all(map(loop.is_finished, loop.due)):
+                if not carrier.is_holding and not is_entering:
+                    return plan(loop, together=carrier.is_needed)
+                if stop := await self._run_tasks(loop, loop.due):
+                    return stop
+            loop.close_step()
+            carrier.hand_on()
+            await loop.saved()
+            self._moved, self._node, self._referee.asked = (
+                self._request.work is not None,
+                None,
+                StepQuestions(),
+            )
+            self._attempt.tool_replies.clear()
+
+    async def _run_tasks(self, loop: Loop, tasks: Sequence[PregelTask]) -> Outcome | None:
+        """None once all of `tasks` have finished."""
+        return self._after(await TaskRunner(loop, self._referee, self._changes, self._observe).run(tasks))
+
+    def _conclude(self, result: Outcome | Ending) -> Outcome:
+        return result if isinstance(result, Outcome) else self._after([result]) or HALTED
+
+    def _after(self, endings: Sequence[Ending]) -> Outcome | None:
+        if failed := [each for each in endings if each.error]:
+            return self._after_errors(failed)
+        if waits := [(each.wait.seconds, each.node or "", str(each.wait)) for each in endings if each.wait]:
+            seconds, node, why = min(waits)
+            self._tell_retry(node, f"{why} in {seconds:.0f} s")
+            return Outcome(kind=Kind.AGAIN, delay=seconds, is_fault=False)
+        awaiting = tuple(ask.id for each in endings for ask in each.asks)
+        return Outcome(kind=Kind.STOPPED, awaiting=awaiting) if awaiting else None
+
+    def _block(self, obstacle: str) -> Outcome:
+        """Another worker may have code that fits, so the thread looks again, ever more seldom."""
+        thread, version = self._thread, self._referee.version
+        delay = min(max(2 * (time.time() - thread.updated_at), 10), 3600) if thread.obstacle else 10
+        alarm = Alarm(alarms.THREAD, Bell.LOOK_AGAIN, self._attempt.clock() + delay)
+        self._changes.add(
+            lambda s, _: threads.change(s, thread.execution, obstacle=obstacle, obstacle_version=version)
+        )
+        self._changes.add(alarms.clear, alarms.THREAD, Bell.LOOK_AGAIN)
+        self._changes.add(alarms.add, alarm)
+        return HALTED if self._request.work else AT_REST
+
+    def _after_errors(self, endings: Sequence[Ending]) -> Outcome:
+        attempt, most = 1 if self._moved else self._request.faults + 1, self._attempt.max_attempts
+        retries = []
+        for each in endings:
+            assert each.error is not None
+            fault = passing_fault(each.error, each.governed)
+            if fault is None or attempt >= most:
+                return self._fail(*explain(each.node, each.error, attempt if fault else 1))
+            retries.append((fault.delay(attempt - 1), each.node or "", describe(each.error)))
+        delay, node, cause = max(retries)
+        self._tell_retry(node, f"{cause}; attempt {attempt + 1} of {most} in {delay:.0f} s")
+        return Outcome(kind=Kind.AGAIN, delay=delay, reason=cause)
+
+    def _fail(self, reason: str, error: str) -> Outcome:
+        self._changes.add(threads.keep_error, error)
+        return Outcome(kind=Kind.FAILED, reason=brief(reason, 1000))
+
+    def _tell_retry(self, node: str, detail: str) -> None:
+        self._observe(Progress(self._thread.id, Happened.RETRYING, node, detail=detail))
+
+    def _write_custom(self, value: Any) -> None:
+        try:
+            node = get_config()["metadata"]["langgraph_node"]
+        except (RuntimeError, KeyError):  # called from a thread of the node's own
+            node = self._node
+        self._observe(Progress(self._thread.id, Happened.CUSTOM, node or "", detail=value))

@@ -1,0 +1,57 @@
+"""What each thread, and each agent in it, has used and may use."""
+
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from perdure._limits import KINDS, Budget
+from perdure.storage.database import Session
+
+WHOLE = ""
+"""In place of an agent's name."""
+
+_ADD = "(thread_id, agent) DO UPDATE SET " + ", ".join(
+    f"{kind} = perdure_budgets.{kind} + excluded.{kind}" for kind in KINDS
+)
+
+
+@dataclass(frozen=True)
+class Account:
+    spent: dict[str, float]
+    limits: dict[str, float]
+    revision: int
+
+    def is_spent(self, kind: str) -> bool:
+        return kind in self.limits and self.spent[kind] >= self.limits[kind]
+
+
+def accounts(session: Session, thread_id: str) -> dict[str, Account]:
+    return {
+        row["agent"]: Account(
+            {kind: row[kind] for kind in KINDS}, json.loads(row["limits_json"]), row["revision"]
+        )
+        for row in session.rows(
+            "SELECT * FROM perdure_budgets WHERE thread_id = ? ORDER BY agent", [thread_id]
+        )
+    }
+
+
+def charge(session: Session, thread_id: str, agent: str, amounts: Mapping[str, float]) -> None:
+    """If a commit's reply is lost this counts twice, which errs on the safe side."""
+    every = {kind: float(amounts.get(kind, 0)) for kind in KINDS}
+    session.insert("perdure_budgets", _ADD, thread_id=thread_id, agent=agent, **every)
+
+
+def set_limits(session: Session, thread_id: str, agent: str, budget: Budget, *, replace: bool = True) -> None:
+    """Kinds that `budget` leaves out stay as they are. Without `replace`, so do all that are set."""
+    account = accounts(session, thread_id).get(agent)
+    before = account.limits if account else {}
+    limits = before | budget._limits() if replace else budget._limits() | before
+    session.insert(
+        "perdure_budgets",
+        "(thread_id, agent) DO UPDATE SET limits_json = excluded.limits_json, revision = excluded.revision",
+        thread_id=thread_id,
+        agent=agent,
+        limits_json=json.dumps(limits),
+        revision=(account.revision if account else 0) + (limits != before),
+    )

@@ -1,0 +1,16 @@
+"""Settings that belong to the database, and not to any one process."""
+
+import json
+from typing import Any
+
+from perdure.storage.database import Session
+
+
+def get(session: Session, name: str) -> Any:
+    row = session.row("SELECT value_json FROM perdure_facts WHERE name = ?", [name])
+    return row and json.loads(row["value_json"])
+
+
+def put(session: Session, name: str, value: Any) -> None:
+    replace = "(name) DO UPDATE SET value_json = excluded.value_json"
+    session.insert("perdure_facts", replace, name=name, value_json=json.dumps(value))
