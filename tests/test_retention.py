@@ -17,7 +17,7 @@ from tests.support.graphs import asked, in_turn, node, until
 
 
 async def rows(client):
-    """How many rows each table that has any holds."""
+    """Each table that has any, as stored."""
 
     def count(session):
         sql = (
@@ -25,7 +25,7 @@ async def rows(client):
             if session.lock_row
             else "SELECT name FROM sqlite_master WHERE type = 'table'"
         )
-        return {t["name"]: session.rows(f"SELECT * FROM {t['name']}") for t in session.rows(sql)}
+        return {t["name"]: session._rows(f"SELECT * FROM {t['name']}", ()) for t in session.rows(sql)}
 
     return {name: found for name, found in (await client._database.read(count)).items() if found}
 
@@ -56,7 +56,8 @@ async def test_deleting_a_thread_leaves_nothing_of_it(harness):
             except RPCError:
                 return True
 
-        await until(is_gone_from_temporal)
+        if not harness.database_url:  # once is enough: Temporal takes up to half a minute over it
+            await until(is_gone_from_temporal)
 
 
 async def test_prune_spares_open_threads_unknown_effects_and_business_keys(harness):

@@ -112,6 +112,6 @@ async def test_a_node_that_would_store_a_credential_fails(lending, leak):
 async def test_a_missing_credential_stops_the_worker_without_showing_the_setting(perdure_harness):
     configure(perdure_harness, '[credentials]\ntoken = "sk-live-123"')
     with pytest.raises(perdure.Refused, match="must name an environment variable") as refusal:
-        async with perdure_harness.serve({"g": node(dict)}):
+        async with perdure_harness.serve({"g": node(lambda _: {})}):
             pass
     assert "sk-live" not in refusal.value.reason

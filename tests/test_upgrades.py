@@ -228,7 +228,7 @@ def renamings(bank):
 
 @pytest.mark.parametrize("where", renamings(Bank()))
 async def test_renaming_keeps_the_question_the_keys_and_the_receipts(harness, where):
-    build = renamings(bank := Bank())[where]
+    build = renamings(Bank())[where]
     id, question = await waiting_on(harness, build("old"))
     async with harness.serve({"g": build("new")}) as client:
         steps = [("old", "between"), ("between", "new")]

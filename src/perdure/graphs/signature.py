@@ -39,12 +39,10 @@ class Signature:
         elif cls is functools.partial:
             within = [found.func, *self._constants([*found.args, *found.keywords.values()])]
         elif cls in (list, tuple, dict):  # their plain contents may change as the program runs
-            items = list(found.values() if cls is dict else found)[:200]
-            within = [
-                item
-                for item in items
-                if callable(item) or _package(type(item).__module__).startswith(_FRAMEWORKS)
-            ]
+            pairs = list(found.items() if cls is dict else enumerate(found))[:200]
+            parts = {key: item for key, item in pairs if callable(item) or _is_a_frameworks(item)}
+            self._constants(list(parts))
+            within = list(parts.values())
         elif issubclass(cls, ModuleType | type):
             if self._note_file(found.__name__ if issubclass(cls, ModuleType) else found.__module__, home):
                 within = [
@@ -52,9 +50,7 @@ class Signature:
                     for each in vars(found).values()
                     if type(each) is FunctionType and issubclass(cls, type)
                 ]
-        elif _package(cls.__module__).startswith(_FRAMEWORKS) or (
-            callable(found) and _is_own(cls.__module__, home)
-        ):
+        elif _is_a_frameworks(found) or (callable(found) and _is_own(cls.__module__, home)):
             within = [cls, *getattr(found, "__dict__", {}).values()]
         for each in within:
             self._visit(each, home, depth + 1)
@@ -106,6 +102,10 @@ def _is_own(module: str, home: str | None) -> bool:
         return False
     file = getattr(sys.modules.get(module), "__file__", None) or ""
     return home in (None, package) or not {"site-packages", "dist-packages"}.intersection(Path(file).parts)
+
+
+def _is_a_frameworks(value: Any) -> bool:
+    return _package(type(value).__module__).startswith(_FRAMEWORKS)
 
 
 def _package(module: Any) -> str:
