@@ -1,11 +1,14 @@
 """`Client` and `Thread`: all that can be done to a thread. `python client.py` takes the client commands."""
 
+import asyncio
 import builtins
+import os
 import runpy
 import time
 import uuid
 from collections.abc import Collection, Mapping
 from datetime import datetime
+from pathlib import Path
 from typing import Any, Literal, Self, cast
 
 from perdure._backend import Backend
@@ -13,6 +16,7 @@ from perdure._delivery import WORKER_SECONDS, Delivery, polling
 from perdure._durations import Duration
 from perdure._errors import BadValue, PerdureError, Refused, ThreadFailed
 from perdure._executions import Executions
+from perdure._findings import Checkpoint, Replay
 from perdure._limits import Budget, Timers
 from perdure._messages import (
     ANSWER_SIGNAL,
@@ -26,7 +30,9 @@ from perdure._migration import Finding, Migration
 from perdure._settings import load_settings
 from perdure._status import ENDED, AuditEntry, Effect, Pruned, State, Status, Usage
 from perdure._temporal.connection import configured_target
+from perdure._travel import Travel
 from perdure._upkeep import Upkeep
+from perdure.replay.record import write_file
 from perdure.storage import answers, catalogue, questions, threads
 from perdure.storage.answers import Answer
 from perdure.storage.database import Session
@@ -191,6 +197,7 @@ class Thread:
         self._database = _client._database
         self._executions = _client._executions
         self._delivery = Delivery(_client._backend, _client._executions, _id)
+        self._travel = Travel(_client._backend, _id)
         self.id = _id
 
     def __repr__(self) -> str:
@@ -383,6 +390,45 @@ class Thread:
         number = threads.next_execution(after=before.execution.number)
         record = await self._database.write(lambda session: threads.reopen(session, self.id, number))
         await self._delivery.launch(record)
+
+    async def history(self) -> list[Checkpoint]:
+        """Its checkpoints, oldest first, with those of its subgraphs."""
+        return (await self._travel.timeline()).history()
+
+    async def values(self, checkpoint: str | int | None = None) -> dict[str, Any]:
+        """Its state as JSON data: now, or at a checkpoint's id or a step."""
+        timeline = await self._travel.timeline()
+        return timeline.state(timeline.named(checkpoint))
+
+    async def fork(
+        self,
+        checkpoint: str | int | None = None,
+        *,
+        id: str | None = None,
+        values: Mapping[str, Any] | None = None,
+        effects: Literal["reuse", "anew"] | None = None,
+        by: str | None = None,
+    ) -> "Thread":
+        """Start a new thread from a checkpoint's id or a step, with `values` put through the reducers.
+
+        Raises `Refused`, naming them, if effects would happen again and `effects` does not say what to do.
+        """
+        await self._client._backend.temporal()
+        record, existed = await self._travel.fork(checkpoint, id, values, effects, by)
+        if record.stage is Stage.REGISTERED and record.state is State.RUNNING:
+            await self._delivery.launch(record, replace=existed)
+        return Thread(self._client, record.id)
+
+    async def export(self, path: str | os.PathLike[str]) -> None:
+        """Write its history, checkpoints and ledger to one file, for `perdure.replay_export`."""
+        await asyncio.to_thread(write_file, await self._travel.record(), Path(path))
+
+    async def replay(self, graph: Any = None, *, execute: bool = False) -> Replay:
+        """Replay both of its records and compare them. `graph` defaults to the one that this process serves.
+
+        With `execute` the nodes run again, which repeats model calls and any undeclared side effect.
+        """
+        return await self._travel.replay(graph, execute)
 
     async def _record(self) -> ThreadRecord:
         return await self._database.read(lambda session: threads.get(session, self.id))

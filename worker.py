@@ -66,6 +66,7 @@ async def serve(
     settings, database = backend.settings, backend.database
     store, deployment = DatabaseStore(database), _deployment(settings)
     listings = [await graph.listing(store) for graph in graphs]
+    backend.graphs.update((graph.name, graph) for graph in graphs)
     await database.read(schema.set_up_langgraph)
     await backend.temporal()
     await database.write(lambda session: catalogue.publish(session, settings.task_queue, listings))
@@ -113,7 +114,7 @@ def _activities(
         notify = bool(rules.notify or settings.webhook_url)
         judging = Judging(database, settings.signing_key, Authority(rules.authorizer, loop), notify, latest)
         notifying = Notifying(database, settings, rules.notify, loop)
-        return [books.register, books.park, books.finish, judging.decide, notifying.notify]
+        return [books.register, books.park, books.finish, books.rejoin, judging.decide, notifying.notify]
 
     activities = {settings.task_queue: [*shared(Rules()), Pruning(database, settings).prune]}
     for graph in graphs:

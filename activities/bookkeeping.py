@@ -2,6 +2,7 @@
 
 import json
 from collections import deque
+from contextlib import suppress
 
 from temporalio import activity
 from temporalio.exceptions import ApplicationError
@@ -32,9 +33,7 @@ class Bookkeeping:
     @activity.defn(name=m.REGISTER)
     async def register(self, request: m.Register) -> m.Registered:
         def change(session: Session) -> m.Registered:
-            thread = _take_on(
-                session, request, read_start(request.execution, request.body, self._settings.signing_key)
-            )
+            thread = _take_on(session, request, read_start(request, self._settings.signing_key))
             lease = self._settings.lease_seconds
             start = m.Start(
                 graph=thread.graph, execution=thread.execution, lease_seconds=lease, show_result=True
@@ -70,6 +69,26 @@ class Bookkeeping:
             return _ending(session, execution.thread, state, request.reason, request.show_result)
 
         return await self._database.write(change)
+
+    @activity.defn(name=m.REJOIN)
+    async def rejoin(self, request: m.Rejoin) -> m.Ended:
+        """Resetting a thread that failed or was cancelled is a retry of it."""
+        run_id = activity.info().workflow_run_id
+
+        def change(session: Session) -> m.Ended:
+            thread = threads.get(session, request.execution.thread, lock=True)
+            if thread.state in ENDED and run_id not in threads.runs(session, thread.id):
+                with suppress(Refused):
+                    number = threads.next_execution(after=thread.execution.number + 1)
+                    thread = threads.reopen(session, thread.id, number, Stage.LAUNCHED)
+            if thread.state in ENDED:
+                return _ending(session, thread.id, thread.state, thread.reason, request.show_result)
+            return m.Ended(state=thread.state, next=thread.execution)
+
+        try:
+            return await self._database.write(change)
+        except Refused as refusal:
+            return m.Ended(state=State.FAILED, reason=refusal.reason)
 
 
 def _take_on(session: Session, request: m.Register, wanted: Request | NewOrder | None) -> ThreadRecord:

@@ -4,7 +4,7 @@ import json
 from typing import Any
 
 from perdure._errors import Refused
-from perdure._messages import ANSWER_SIGNAL, PAUSE_PREFIX, RESUME_SIGNAL, Execution, Signal
+from perdure._messages import ANSWER_SIGNAL, PAUSE_PREFIX, RESUME_SIGNAL, Register, Signal
 from perdure._secrets import redact
 from perdure._text import brief
 from perdure.approvals import signing
@@ -34,24 +34,26 @@ _ORDERS: dict[str, tuple[str, set[str], tuple[str, ...]]] = {
 """For each: an example, the keys that it may have beside "by", and those that it must."""
 
 
-def read_start(execution: Execution, body: str | None, signing_key: str | None) -> Request | NewOrder | None:
+def read_start(request: Register, signing_key: str | None) -> Request | NewOrder | None:
     """A thread to start, an order for one that has ended, or None to retry it."""
     for_ended = {"send", "compensate", "retry"}
-    given = _object(body, "workflow's input", _START, {"graph", "input", *_START_OPTIONS, *for_ended})
+    given = _object(request.body, "workflow's input", _START, {"graph", "input", *_START_OPTIONS, *for_ended})
     if kinds := sorted(given.keys() & for_ended):
         if len(given) > 1:
             raise Refused(f"The workflow's input takes {kinds[0]!r} alone.")
         if signing_key:
             raise Refused(_needs_the_client(kinds[0]))
         inner = json.dumps(given[kinds[0]])
-        return None if kinds == ["retry"] else _order(f"start-{execution.number}", kinds[0], inner)
+        return None if kinds == ["retry"] else _order(f"start-{request.id}", kinds[0], inner)
     if "graph" not in given:
         raise Refused(f"The workflow's input names no graph. Send {_START}.")
     if signing_key and "by" in given:
         raise Refused(
             "With signed answers on, a start from Temporal cannot name its requester. Use `perdure start`."
         )
-    return Request(execution.thread, given["graph"], given.get("input", {}), *map(given.get, _START_OPTIONS))
+    return Request(
+        request.execution.thread, given["graph"], given.get("input", {}), *map(given.get, _START_OPTIONS)
+    )
 
 
 def is_order(session: Session, thread: ThreadRecord, signal: Signal) -> bool:

@@ -13,7 +13,7 @@ from temporalio.exceptions import ApplicationError
 from temporalio.service import RPCError
 
 from perdure._messages import Advance, Kind, Outcome
-from perdure.graphs.stepping import Stepper, Superseded
+from perdure.graphs.stepping import Stepper, UnknownThread
 
 _Advancing = Callable[[], Coroutine[Any, Any, Outcome]]
 
@@ -32,7 +32,10 @@ class GraphTasks:
         lead = clock_lead()
         if request.work and await _was_cancelled_in_the_queue(info):
             return Outcome(kind=Kind.HALTED)
-        visit = _Visit(lambda: self._stepper.advance(request, info.attempt, lead), self._graph_loop)
+        visit = _Visit(
+            lambda: self._stepper.advance(request, info.workflow_run_id or "", info.attempt, lead),
+            self._graph_loop,
+        )
         lease = info.heartbeat_timeout
         beat = min(lease.total_seconds() / 4, 0.5) if lease else 0.5
         try:
@@ -43,8 +46,8 @@ class GraphTasks:
             raise
         try:
             return visit.outcome.result().model_copy(update={"lease_seconds": self._lease})
-        except Superseded as error:
-            raise ApplicationError(str(error), type="Superseded", non_retryable=True) from None
+        except UnknownThread as error:
+            raise ApplicationError(str(error), type="UnknownThread", non_retryable=True) from None
 
 
 def clock_lead() -> float:

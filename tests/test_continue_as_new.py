@@ -50,7 +50,8 @@ async def test_a_graph_behaves_as_in_plain_langgraph(impatient, name):
         assert await on_perdure(client, name, CASES[name]) == await on_plain(CASES[name], plain)
         [status] = await client.list()
         assert len(await histories(client, status.id)) > 1
-    assert ours.counts == plain.counts
+        assert ours.counts == plain.counts
+        assert (await client.thread(status.id).replay()).divergence is None
 
 
 async def test_open_questions_and_unread_signals_are_carried(impatient):

@@ -4,6 +4,7 @@ import re
 import shlex
 import sys
 
+from benchmarks import replays
 from tests.support.shell import ROOT
 
 
@@ -30,3 +31,7 @@ def test_the_example_test_passes(shell):
         "1 passed"
         in shell.run(sys.executable, "-m", "pytest", "--asyncio-mode=auto", "test_example.py").stdout
     )
+
+
+async def test_the_table_of_the_two_replays_is_what_the_experiments_give(perdure_harness):
+    assert await replays.table(perdure_harness._serve) in (ROOT / "docs/replay.md").read_text()

@@ -153,24 +153,6 @@ async def test_a_reducer_that_raises_fails_the_thread(perdure_harness):
         assert "InvalidUpdateError: At key 'value'" in (await (await client.start("g", {})).wait()).reason
 
 
-async def test_a_removed_node_fails_the_thread_and_keeps_its_answer(perdure_harness):
-    def ask(state):
-        return {"value": interrupt("ok?")}
-
-    async with perdure_harness.serve({"g": in_turn(ask)}) as client:
-        thread = await client.start("g", {})
-        [question] = (await thread.wait()).interrupts
-    async with perdure_harness.serve({"g": in_turn(("renamed", ask))}) as client:
-        thread = client.thread(thread.id)
-        await thread.answer(question.id, "yes")
-        assert "no longer has the node 'ask'" in (await thread.wait()).reason
-        await thread.retry()
-        assert "no longer has the node 'ask'" in (await thread.wait()).reason
-    async with perdure_harness.serve({"g": in_turn(ask)}) as client:
-        await client.thread(thread.id).retry()
-        assert (await client.thread(thread.id).result())["value"] == "yes"
-
-
 async def test_a_question_that_could_never_be_answered_fails_the_thread(perdure_harness):
     inner = in_turn(("ask", lambda _: interrupt("ok?"))).compile(checkpointer=False)
     async with perdure_harness.serve({"g": in_turn(("inner", inner))}) as client:

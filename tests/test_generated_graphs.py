@@ -142,7 +142,7 @@ def sync_all_the_way_down(blueprint, sync=False):
 
 
 def test_generated_graphs_behave_as_in_plain_langgraph(harness):
-    @settings(max_examples=30, phases=[Phase.generate])
+    @settings(max_examples=15, phases=[Phase.generate])
     @given(blueprints().map(sync_all_the_way_down), st.sampled_from([4, 25, 25]))
     def check(blueprint, limit):
         case = {

@@ -1,5 +1,7 @@
 """Every graph gives plain LangGraph's result, types and questions."""
 
+import itertools
+
 import pytest
 from temporalio.worker import ActivityInboundInterceptor, Interceptor
 
@@ -12,16 +14,28 @@ from tests.support.parity import Finishes, build, on_perdure, on_plain
 CASES = reference.CASES | traps.CASES
 
 
+NOT_REPRODUCIBLE = {
+    *itertools.product(["nested_types", "state_changed_in_place"], [False, True]),  # no write has the change
+    ("remaining_steps_after_an_interrupt", True),  # its question differs from run to run
+}
+
+
 def test_the_reference_set_is_whole():
     assert len(reference.CASES) == 41
+    assert reference.CASES.keys().isdisjoint(name for name, _ in NOT_REPRODUCIBLE)
 
 
 @pytest.mark.parametrize("name", CASES)
-async def test_a_graph_behaves_as_in_plain_langgraph(harness, name):
+async def test_a_graph_behaves_as_in_plain_langgraph_and_its_two_replays_agree(harness, name):
     case, ours, plain, progress = CASES[name], Finishes(), Finishes(), []
     async with harness._serve({name: build(case, ours)}, observe=progress.append) as client:
         assert await on_perdure(client, name, case) == await on_plain(case, plain)
-    assert ours.counts == plain.counts
+        assert ours.counts == plain.counts
+        [status] = await client.list()
+        for execute in (False, True):
+            replay = await client.thread(status.id).replay(execute=execute)
+            assert (replay.divergence is None) == ((name, execute) not in NOT_REPRODUCIBLE), replay.divergence
+            assert replay.temporal and replay.steps
     assert [each.detail for each in progress if each.what is Happened.CUSTOM] == case.get("custom", [])
 
 

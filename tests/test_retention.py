@@ -13,21 +13,7 @@ from typing_extensions import TypedDict
 import perdure
 from perdure import Artifact
 from tests.support.bank import Bank
-from tests.support.graphs import asked, in_turn, node, until
-
-
-async def rows(client):
-    """Each table that has any, as stored."""
-
-    def count(session):
-        sql = (
-            "SELECT tablename AS name FROM pg_tables WHERE schemaname = 'public'"
-            if session.lock_row
-            else "SELECT name FROM sqlite_master WHERE type = 'table'"
-        )
-        return {t["name"]: session._rows(f"SELECT * FROM {t['name']}", ()) for t in session.rows(sql)}
-
-    return {name: found for name, found in (await client._database.read(count)).items() if found}
+from tests.support.graphs import asked, in_turn, node, rows, until
 
 
 async def ids(client):

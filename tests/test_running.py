@@ -19,7 +19,8 @@ from temporalio.worker import Replayer
 from temporalio.worker.workflow_sandbox import SandboxedWorkflowRunner, SandboxRestrictions
 
 import perdure
-from perdure._temporal.converter import CONVERTER
+from perdure._cipher import Cipher
+from perdure._temporal.converter import converter
 from perdure.graphs.planning import MAX_WIDTH
 from perdure.workflows import PerdureThread
 from tests.graphs import reference, traps
@@ -159,7 +160,7 @@ async def test_a_long_run_continues_as_new_and_every_run_replays(perdure_harness
     )
     for run in runs:
         await Replayer(
-            workflows=[PerdureThread], data_converter=CONVERTER, workflow_runner=sandbox
+            workflows=[PerdureThread], data_converter=converter(Cipher(None)), workflow_runner=sandbox
         ).replay_workflow(run)
 
 

@@ -8,8 +8,7 @@ from langgraph.types import interrupt
 
 import perdure
 from tests.support.bank import Bank
-from tests.support.graphs import Bag, asked, configure, histories, in_turn, node
-from tests.test_retention import rows
+from tests.support.graphs import Bag, asked, configure, histories, in_turn, node, rows
 
 OLD, NEW, SECRET = "o" * 32, "n" * 32, "canary"
 

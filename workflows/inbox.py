@@ -1,6 +1,7 @@
 """Incoming signals, and what they have come to: answers, or a reason to plan again."""
 
 import asyncio
+import hashlib
 import json
 from collections import deque
 from collections.abc import Collection, Iterable, Sequence
@@ -26,15 +27,18 @@ class Inbox:
         """Temporal has been asked to cancel this run."""
         self.says_stop = False
         self.says_wake = False
+        self.was_reset = False
+        self.signals = 0
         self.next_turn: Execution | None = None
 
     def open(self, start: Start) -> None:
-        self._unread = deque([*start.inbox, *self._unread])
+        self._unread, self.signals = deque([*start.inbox, *self._unread]), start.signals
+        workflow.register_random_seed_callback(self._note_reset)  # only a reset changes the seed
         self.timers = Timers(start.execution, start.agenda, lambda now: self._post(RING, now=now))
         self._reader = asyncio.create_task(self._read(start))
 
     def receive(self, name: str, arguments: Sequence[Any], pauses: tuple[str, ...] = ()) -> None:
-        self._post(name, as_text(arguments), pauses=pauses)
+        self._unread.append(Signal(id="", name=name, body=as_text(arguments), pauses=pauses))
 
     def receive_cancellation(self) -> None:
         self.is_cancelled = self.says_stop = True
@@ -49,7 +53,7 @@ class Inbox:
         await workflow.wait_condition(
             lambda: not self._unread or workflow.info().is_continue_as_new_suggested()
         )
-        self.says_stop = self.says_wake = False
+        self.says_stop = self.says_wake = self.was_reset = False
 
     @property
     def is_empty(self) -> bool:
@@ -64,12 +68,24 @@ class Inbox:
     def take_answers(self, ids: Collection[str]) -> None:
         self._answered.difference_update(ids)
 
-    def _post(self, name: str, body: str | None = "", **details: Any) -> None:
-        self._unread.append(Signal(id=workflow.uuid4().hex, name=name, body=body, **details))
+    def _post(self, name: str, now: float = 0) -> None:
+        self._unread.append(Signal(id=workflow.uuid4().hex, name=name, body="", now=now))
+
+    def _note_reset(self, seed: int) -> None:
+        self.was_reset = self.says_stop = True
+
+    def _identified(self, signal: Signal) -> Signal:
+        """A reset sends signals again. Each gets the id that it had, and so the verdict that it had."""
+        if signal.id:
+            return signal
+        self.signals += 1
+        made_of = [workflow.info().first_execution_run_id, self.signals, signal.name, signal.body]
+        return signal.model_copy(update={"id": hashlib.sha256(json.dumps(made_of).encode()).hexdigest()[:32]})
 
     async def _read(self, start: Start) -> None:
         while True:
             await workflow.wait_condition(lambda: bool(self._unread))
+            self._unread[0] = self._identified(self._unread[0])
             request = Decide(execution=start.execution, signal=self._unread[0])
             decided = await bookkeeping(DECIDE, request, Decided, start.lease_seconds)
             if self._unread.popleft().name != RING:

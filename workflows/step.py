@@ -44,7 +44,7 @@ class Step:
             for task in [task for task in self._running if task.done()]:
                 self._running.remove(task)
                 part, last = task.result()
-                if last.kind in (Kind.FAILED, Kind.HALTED):
+                if last.kind in (Kind.FAILED, Kind.HALTED, Kind.ADRIFT):
                     return await self._end(last)
                 if last.kind is Kind.STOPPED:
                     self._stopped.append((part, last.awaiting))

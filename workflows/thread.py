@@ -44,6 +44,8 @@ class PerdureThread(Signals):
         self._begin(start)
         outcome = _PLAN
         while outcome.kind not in _ENDINGS:
+            if outcome.kind is Kind.ADRIFT:
+                return await self._rejoin()
             if outcome.kind is Kind.HALTED or outcome is _PLAN:
                 await self._inbox.catch_up()
             if self._has_grown_long():
@@ -93,15 +95,30 @@ class PerdureThread(Signals):
                 lambda: not inbox.timers.agenda.has_notices or bool(inbox.next_turn),
             )
             await workflow.wait_condition(lambda: inbox.is_empty)
-        if turn := ended.next or inbox.next_turn:
-            self._continue_as_new(execution=turn, parked=None)
+        if (turn := ended.next or inbox.next_turn) or inbox.was_reset:
+            self._continue_as_new(execution=turn or start.execution, parked=None)
         return self._close(succeeded=outcome.kind is Kind.COMPLETED)
+
+    async def _rejoin(self) -> dict[str, Any]:
+        """After a reset: take the thread up where the database has it, or close if it is completed."""
+        request = m.Rejoin(execution=self._start.execution, show_result=self._start.show_result)
+        ended = await bookkeeping(m.REJOIN, request, Ended, self._leases.seconds)
+        if ended.next:
+            self._continue_as_new(execution=ended.next, parked=None)
+        self._ended = ended
+        await workflow.wait_condition(lambda: self._inbox.is_empty)
+        return self._close(succeeded=ended.state is State.COMPLETED)
 
     async def _register(self, arguments: tuple[Any, ...]) -> dict[str, Any]:
         """A start from a stock Temporal client: store the request, then move to the graph's own queue."""
         info = workflow.info()
         execution = m.Execution(thread=info.workflow_id, number=int(workflow.time() * 1e6))
-        request = m.Register(execution=execution, task_queue=info.task_queue, body=as_text(arguments))
+        request = m.Register(
+            id=info.first_execution_run_id,
+            execution=execution,
+            task_queue=info.task_queue,
+            body=as_text(arguments),
+        )
         try:
             registered = await bookkeeping(m.REGISTER, request, m.Registered, lease=10)
         except ActivityError as error:
@@ -136,6 +153,7 @@ class PerdureThread(Signals):
             "lease_seconds": self._leases.seconds,
             "parked": self._parked,
             "inbox": self._inbox.hand_over(),
+            "signals": self._inbox.signals,
             "agenda": self._inbox.timers.agenda,
         }
         workflow.continue_as_new(

@@ -17,12 +17,14 @@ from perdure._errors import (
     ThreadFailed,
     Unavailable,
 )
+from perdure._findings import Checkpoint, Replay
 from perdure._limits import Budget, Timers
 from perdure._migration import Finding, Migration
 from perdure._status import AuditEntry, Effect, Interrupt, Notice, Pruned, State, Status, Usage
 
 if TYPE_CHECKING:
     from perdure._embedded import embedded
+    from perdure._travel import replay_export
     from perdure.client import Client, Thread
     from perdure.effects.artifacts import Artifact
     from perdure.effects.declaration import Absent, Done, Pending, Unknown
@@ -38,6 +40,7 @@ __all__ = [
     "BadValue",
     "Budget",
     "Callback",
+    "Checkpoint",
     "Client",
     "Done",
     "Effect",
@@ -52,6 +55,7 @@ __all__ = [
     "Pruned",
     "Refused",
     "Rejected",
+    "Replay",
     "State",
     "Status",
     "Thread",
@@ -63,6 +67,7 @@ __all__ = [
     "effect",
     "embedded",
     "idempotency_key",
+    "replay_export",
     "sleep",
     "timed",
     "wait_for",
@@ -75,6 +80,7 @@ _HOMES = {
     **dict.fromkeys(["Absent", "Done", "Pending", "Unknown"], "perdure.effects.declaration"),
     **dict.fromkeys(["effect", "idempotency_key"], "perdure.effects.decorator"),
     **dict.fromkeys(["Callback", "sleep", "timed", "wait_for"], "perdure.effects.waiting"),
+    "replay_export": "perdure._travel",
     "Artifact": "perdure.effects.artifacts",
 }
 

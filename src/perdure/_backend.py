@@ -5,6 +5,7 @@ import atexit
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from datetime import timedelta
+from typing import Any
 
 from temporalio.api.enums.v1 import TaskQueueType
 from temporalio.api.taskqueue.v1 import TaskQueue
@@ -29,6 +30,8 @@ class Backend:
         self._client: Client | None = None
         self._connecting = asyncio.Lock()
         self._served: list[str] = []
+        self.graphs: dict[str, Any] = {}
+        """The `ServedGraph`s that this process has had a worker for."""
         atexit.register(self._close)
 
     @classmethod

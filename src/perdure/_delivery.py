@@ -87,9 +87,9 @@ class Delivery:
             await self.launch(after)
         return order
 
-    async def launch(self, thread: ThreadRecord) -> None:
+    async def launch(self, thread: ThreadRecord, *, replace: bool = True) -> None:
         try:
-            await self.executions.launch(thread, replace=True)
+            await self.executions.launch(thread, replace=replace)
         except PerdureError as error:
             await self.executions.write_off(thread, f"It did not start. {error}")
             raise

@@ -28,6 +28,10 @@ class Hold(Halt):
 class Obstacle(Halt):
     """The thread cannot go on as things are, and blocks. This code does not fit it, or a file is gone."""
 
+    def __init__(self, problem: str, remedy: str = "") -> None:
+        super().__init__(f"{problem} {remedy}".rstrip())
+        self.problem = problem
+
 
 class Abort(Halt):
     """This attempt cannot go on. Temporal will make another."""

@@ -24,6 +24,7 @@ PLAN = "perdure.plan"
 DECIDE = "perdure.decide"
 PARK = "perdure.park"
 FINISH = "perdure.finish"
+REJOIN = "perdure.rejoin"
 NOTIFY = "perdure.notify"
 PRUNE = "perdure.prune"
 
@@ -110,6 +111,8 @@ class Start(Message):
     inbox: tuple[Signal, ...] = ()
     parked: "Parked | None" = None
     agenda: Agenda = Agenda()
+    signals: int = 0
+    """How many have come from outside, in this run and those that it continues."""
 
     @property
     def task_timeout(self) -> timedelta:
@@ -118,6 +121,8 @@ class Start(Message):
 
 
 class Register(Message):
+    id: str
+    """The same if the workflow is reset."""
     execution: Execution
     task_queue: str
     body: str | None
@@ -164,6 +169,8 @@ class Kind(StrEnum):
     HALTED = "halted"
     """The step is off. Once its other parts have stopped, plan again from the database."""
     CANCELLED = "cancelled"
+    ADRIFT = "adrift"
+    """The thread has moved on without this run, which is how a workflow that was reset finds it."""
 
 
 class Outcome(Message):
@@ -182,6 +189,8 @@ class Outcome(Message):
     """The thread has left the checkpoint that the work was for."""
     reason: str | None = None
     agenda: Agenda = Agenda()
+    checkpoint: str | None = None
+    """Where the visit left the graph. Only `perdure replay` reads it."""
 
 
 class Decide(Message):
@@ -223,10 +232,15 @@ class Finish(Message):
     show_result: bool = False
 
 
+class Rejoin(Message):
+    execution: Execution
+    show_result: bool = False
+
+
 class Ended(Message):
     state: State
     reason: str | None = None
     result: str | None = None
     """As JSON text, when it was asked for and is small."""
     next: Execution | None = None
-    """A queued turn has begun, which is this workflow's to run."""
+    """The thread goes on, as with a queued turn, and this workflow is to run it."""

@@ -20,6 +20,12 @@ from perdure.storage.artifacts import Shelf
 from perdure.storage.database import Database, Session
 from perdure.storage.retention import Policy
 
+_LEFT_TO_TEMPORALS_RETENTION = (
+    RPCStatusCode.NOT_FOUND,
+    RPCStatusCode.UNIMPLEMENTED,
+    RPCStatusCode.PERMISSION_DENIED,
+)
+
 
 @dataclass(frozen=True)
 class Pruner:
@@ -63,7 +69,9 @@ class Pruner:
 
         await self.database.write(lambda session: _require_finished(session, thread_id, before))
         if self.temporal is not None:
-            await _delete_histories(self.temporal, thread_id)
+            await _delete_histories(
+                self.temporal, thread_id, await self.database.read(lambda s: threads.runs(s, thread_id))
+            )
             await self.database.write(remove)
 
     def _trim(self, thread_id: str, before: float, session: Session) -> int:
@@ -79,28 +87,22 @@ def _require_finished(session: Session, thread_id: str, before: float) -> None:
         raise Refused(f"Thread {thread_id!r} has just been used again.")
 
 
-async def _delete_histories(client: Client, thread_id: str) -> None:
-    """Closed runs only. Temporal's own retention takes any that this misses."""
-    quoted = thread_id.replace("\\", "\\\\").replace('"', '\\"')
-    try:
-        runs = [each async for each in client.list_workflows(f'WorkflowId = "{quoted}"')]
-        runs.append(await client.get_workflow_handle(thread_id).describe())  # the list may lag
-        for run_id in {run.run_id for run in runs if run.status is not WorkflowExecutionStatus.RUNNING}:
-            run = WorkflowExecution(workflow_id=thread_id, run_id=run_id)
-            request = DeleteWorkflowExecutionRequest(namespace=client.namespace, workflow_execution=run)
-            try:
+async def _delete_histories(client: Client, thread_id: str, run_ids: set[str]) -> None:
+    """Closed runs only: the thread may just have been given another turn."""
+    todo: list[str | None] = [None, *run_ids]
+    for run_id in todo:
+        try:
+            seen = await client.get_workflow_handle(thread_id, run_id=run_id).describe()
+            first = seen.raw_info.first_run_id  # a start from a stock client, which ran no task
+            todo += [first] if first and first not in todo else []
+            if seen.status is not WorkflowExecutionStatus.RUNNING:
+                run = WorkflowExecution(workflow_id=thread_id, run_id=seen.run_id)
+                request = DeleteWorkflowExecutionRequest(namespace=client.namespace, workflow_execution=run)
                 await client.workflow_service.delete_workflow_execution(
                     request, timeout=timedelta(seconds=10)
                 )
-            except RPCError as error:
-                if error.status is not RPCStatusCode.NOT_FOUND:
-                    raise
-    except RPCError as error:
-        if error.status not in (
-            RPCStatusCode.NOT_FOUND,
-            RPCStatusCode.UNIMPLEMENTED,
-            RPCStatusCode.PERMISSION_DENIED,
-        ):
-            raise Unavailable(
-                f"Temporal did not delete the history: {brief(error.message)}. Try again."
-            ) from error
+        except RPCError as error:
+            if error.status not in _LEFT_TO_TEMPORALS_RETENTION:
+                raise Unavailable(
+                    f"Temporal did not delete the history: {brief(error.message)}. Try again."
+                ) from error

@@ -69,6 +69,7 @@ class Effect:
 
     id: str
     key: str
+    has_business_key: bool
     name: str
     node: str
     state: str

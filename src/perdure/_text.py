@@ -38,6 +38,10 @@ def brief(text: str, limit: int = 300) -> str:
     return line + "…" if len(text) > limit else line
 
 
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}" if count == 1 else f"{count:,} {noun}s"
+
+
 def plain(number: float) -> str:
     return f"{number:.4f}".rstrip("0").rstrip(".")
 

@@ -89,3 +89,17 @@ async def activity_names(client, thread_id):
 async def recorded_answers(client):
     sql = "SELECT question_id, verdict, reason, sender FROM perdure_answers ORDER BY sent_at"
     return await client._backend.database.read(lambda session: session.rows(sql))
+
+
+async def rows(client):
+    """Each table that has any, as stored."""
+
+    def count(session):
+        sql = (
+            "SELECT tablename AS name FROM pg_tables WHERE schemaname = 'public'"
+            if session.lock_row
+            else "SELECT name FROM sqlite_master WHERE type = 'table'"
+        )
+        return {t["name"]: session._rows(f"SELECT * FROM {t['name']}", ()) for t in session.rows(sql)}
+
+    return {name: found for name, found in (await client._database.read(count)).items() if found}

@@ -37,7 +37,7 @@ async def connect(target: Target, cipher: Cipher) -> Client:
     address = target["target_host"]
     try:
         async with asyncio.timeout(CONNECT_SECONDS):
-            client = await Client.connect(**target, data_converter=converter(cipher), runtime=_runtime())
+            client = await Client.connect(**target, data_converter=converter(cipher), runtime=runtime())
             await _require_namespace(client)
     except (RuntimeError, ValueError, RPCError, TimeoutError) as error:
         raise Unavailable(
@@ -65,7 +65,7 @@ def _cause(error: Exception) -> str:
 
 
 @functools.cache
-def _runtime() -> Runtime:
+def runtime() -> Runtime:
     """Sends the SDK core's log through `logging`, in place of straight to the terminal."""
     forwarding = LogForwardingConfig(logging.getLogger("temporalio.core"))
     log = LoggingConfig(TelemetryFilter(core_level="WARN", other_level="ERROR"), forwarding)

@@ -57,12 +57,15 @@ class _Sealing(PayloadCodec):
         return [Payload(metadata={"encoding": _SEALED}, data=data) for data in sealed]
 
     async def decode(self, payloads: Sequence[Payload]) -> list[Payload]:
-        return [
-            Payload.FromString(self._cipher.open(each.data))
-            if each.metadata.get("encoding") == _SEALED
-            else each
-            for each in payloads
-        ]
+        return [unsealed(each, self._cipher) for each in payloads]
+
+
+def unsealed(payload: Payload, cipher: Cipher) -> Payload:
+    return (
+        Payload.FromString(cipher.open(payload.data))
+        if payload.metadata.get("encoding") == _SEALED
+        else payload
+    )
 
 
 def converter(cipher: Cipher) -> DataConverter:

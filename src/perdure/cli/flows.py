@@ -133,6 +133,13 @@ async def act(screen: Screen, thread_id: str, action: _Action, wait: bool, *, st
             )
 
 
+async def carry_on(client: Client, thread: Thread, screen: Screen, wait: bool) -> int:
+    async with _worker_if_needed(client, thread, screen) as broken:
+        return await (
+            follow(thread, screen, broken) if broken else _leave_to_workers(client, thread, screen, wait)
+        )
+
+
 async def tell(screen: Screen, thread_id: str, action: _Action) -> int:
     """An action that needs no worker."""
     async with await connect() as client:
@@ -222,7 +229,7 @@ async def _worker_if_needed(
     if not backend.server or not record.source or await _is_served(client, record):
         yield None
         return
-    target = _recalled(record.source)
+    target = recalled(record.source)
     await backend.warm_up()
     graph = target.load()
     backend.settings = backend.settings.model_copy(update={"task_queue": record.task_queue})
@@ -260,10 +267,10 @@ async def _is_served(client: Client, record: ThreadRecord) -> bool:
 async def _remembered(thread_id: str) -> Target | None:
     async with await connect() as client:
         record = await client._backend.database.read(lambda session: threads.find(session, thread_id))
-    return _recalled(record.source) if record and record.source else None
+    return recalled(record.source) if record and record.source else None
 
 
-def _recalled(source: str) -> Target:
+def recalled(source: str) -> Target:
     target = Target.model_validate_json(source)
     if target.project:
         Project.read(target.project).apply_env()

@@ -48,7 +48,7 @@ def how_to_resolve(screen: Screen, thread_id: str, effects: Sequence[Effect]) ->
         elif each.state == "conflict":
             screen.hint("To let the earlier call stand for this one", f"{command} --done")
             screen.hint(
-                "To send this one too" if each.key == each.id else "To refuse this one",
+                "To refuse this one" if each.has_business_key else "To send this one too",
                 f"{command} --not-done",
             )
 

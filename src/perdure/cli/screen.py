@@ -79,6 +79,10 @@ class Screen:
     def prompt(self, message: str) -> None:
         self._out.print(Text(message, "bold"), end="")
 
+    def raw(self, text: str) -> None:
+        self._stdout.buffer.write(text.encode())
+        self._stdout.flush()
+
     def json(self, data: Any) -> None:
         print(json.dumps(jsonable(data)), file=self._stdout, flush=True)
 
@@ -94,7 +98,7 @@ class Screen:
         elif status.reason and not (status.state is State.WAITING and status.interrupts):
             self.say(status.reason)
         if status.state is State.COMPLETED:
-            self._value(status.result)
+            self.value(status.result)
         if status.deadline:
             self._out.print(Text(f"Deadline: {on_the_clock(status.deadline.timestamp())}", "dim"))
         if status.queued_turns:
@@ -126,7 +130,7 @@ class Screen:
             self._approval(interrupt.node, interrupt.value)
         else:
             self._out.print(Text.assemble("\n", (interrupt.node, "bold"), " asks:"))
-            self._value(interrupt.value)
+            self.value(interrupt.value)
         if interrupt.escalated_to:
             self._out.print(Text(f"Escalated to the role {interrupt.escalated_to}.", "yellow"))
         if interrupt.expires_at:
@@ -194,7 +198,7 @@ class Screen:
         self._out.print(
             Text.assemble("\n", (node, "bold"), " asks for approval: ", brief(asked["preview"], 2000))
         )
-        self._value(asked["arguments"])
+        self.value(asked["arguments"])
         policy = asked["policy"]
         needs = [f"{policy['approvers']} approvers"] if policy["approvers"] > 1 else []
         needs += [f"the role {policy['role']}"] if policy["role"] else []
@@ -210,7 +214,7 @@ class Screen:
         table = Table(box=None, pad_edge=False, header_style="dim")
         for title in titles:
             table.add_column(
-                title, no_wrap=title in ("STATE", "UPDATED", "TIME", "EVENT", "VERDICT"), overflow="fold"
+                title, no_wrap=title in ("STATE", "UPDATED", "TIME", "EVENT", "VERDICT", ""), overflow="fold"
             )
         for row in rows:
             table.add_row(*(cell if isinstance(cell, Text) else Text(printable(cell)) for cell in row))
@@ -222,7 +226,7 @@ class Screen:
     def hint(self, lead: str, command: str) -> None:
         self._out.print(Text.assemble((f"{lead}: ", "dim"), (command, "cyan")))
 
-    def _value(self, value: Any) -> None:
+    def value(self, value: Any) -> None:
         if isinstance(value, str):
             self._out.print(self._clipped(value))
         elif self._out.is_terminal:

@@ -13,6 +13,7 @@ from rich.text import Text
 from perdure._durations import in_words
 from perdure._errors import Refused
 from perdure._migration import Finding, Migration
+from perdure._text import counted
 from perdure._upkeep import Upkeep
 from perdure.cli.flows import connect, only
 from perdure.cli.following import as_served
@@ -106,8 +107,8 @@ async def prune(screen: Screen, older_than: str | None, only_checkpoints: bool, 
         return Exit.DONE
     for line in [*pruned.threads, *pruned.kept.values()]:
         screen.say(line)
-    what = f"{_some(len(pruned.threads), 'thread')} and {_some(pruned.keys, 'business key')}"
-    what = _some(pruned.checkpoints, "checkpoint") if only_checkpoints else what
+    what = f"{counted(len(pruned.threads), 'thread')} and {counted(pruned.keys, 'business key')}"
+    what = counted(pruned.checkpoints, "checkpoint") if only_checkpoints else what
     screen.say(f"Would remove {what}." if dry_run else f"Removed {what}.")
     return Exit.DONE
 
@@ -134,8 +135,4 @@ def _show(screen: Screen, found: Sequence[Finding], dull: str, noun: str) -> Non
     counts = ", ".join(
         f"{count} {verdict}" for verdict, count in Counter(each.verdict for each in found).items()
     )
-    screen.say(f"{_some(len(found), noun)}: {counts}." if found else f"There are no {noun}s.")
-
-
-def _some(count: int, noun: str) -> str:
-    return f"{count} {noun}" if count == 1 else f"{count} {noun}s"
+    screen.say(f"{counted(len(found), noun)}: {counts}." if found else f"There are no {noun}s.")

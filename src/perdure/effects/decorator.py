@@ -12,11 +12,12 @@ from typing import Any, TypeVar, overload
 from pydantic import TypeAdapter
 
 from perdure._approval import Approval
+from perdure._digest import digest
 from perdure._errors import Refused
 from perdure.effects import registry
 from perdure.effects.declaration import DEADLINE_SECONDS, SETTLE_SECONDS, Declaration
 from perdure.effects.performing import Call, aperform, perform
-from perdure.effects.scope import Scope, being, digest, here
+from perdure.effects.scope import Scope, being, here
 
 F = TypeVar("F", bound=Callable[..., Any])
 

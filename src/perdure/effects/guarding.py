@@ -6,12 +6,13 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+from perdure._digest import digest
 from perdure._errors import Refused, Rejected
 from perdure._halts import Hold
 from perdure._messages import APPROVAL_PREFIX
 from perdure._text import brief, jsonable, readable
 from perdure.effects.declaration import Declaration
-from perdure.effects.scope import Attempt, digest
+from perdure.effects.scope import Attempt
 from perdure.storage import decisions, ledger
 from perdure.storage.database import Session
 from perdure.storage.decisions import Decision

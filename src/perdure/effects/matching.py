@@ -8,13 +8,14 @@ import time
 from dataclasses import dataclass
 from typing import Any
 
+from perdure._digest import digest
 from perdure._errors import NotDone
 from perdure._halts import Hold
 from perdure._messages import BLOCK_PREFIX
 from perdure._text import brief, jsonable, readable
 from perdure.effects.declaration import Declaration, Done
-from perdure.effects.scope import Scope, digest
-from perdure.storage import answers, ledger
+from perdure.effects.scope import Scope
+from perdure.storage import answers, forks, ledger
 from perdure.storage.decoding import decode
 from perdure.storage.ledger import Entry, Intent
 
@@ -38,12 +39,16 @@ class Matcher:
                 earlier = scope.attempt.write(lambda session: ledger.calls_in(session, scope.place, name))
                 scope.unclaimed[name] = earlier
                 scope.counts[f"effect {name}"] = max((each.ordinal or 0 for each in earlier), default=-1) + 1
-            unclaimed = scope.unclaimed[name]
+            unclaimed, may_inherit = scope.unclaimed[name], scope.attempt.thread.fork_salt is not None
             while True:
                 if same := next((each for each in unclaimed if each.fingerprint == self.fingerprint), None):
                     self._claim(same)
                     return self._intent(same.id, same.key, same.ordinal)
                 other = next((each for each in unclaimed if each.may_have_happened), None)
+                if other is None and may_inherit:
+                    unclaimed += self._inherit()
+                    may_inherit = False
+                    continue
                 if other is None:
                     ordinal = scope.next_number(f"effect {name}")
                     key = digest(scope.place, name, ordinal)
@@ -56,18 +61,31 @@ class Matcher:
                 if ruling is None:
                     raise self._conflict(other)
                 self._claim(other)
+                may_inherit = False
                 if isinstance(ruling, Done):
                     return ruling
 
     def settle_business_conflict(self, other: Entry) -> Done:
         """The key has been used with other arguments, here or in another thread."""
-        self.scope.attempt.write(lambda session: ledger.use(session, self.scope.attempt.thread.id, other.id))
+        self.scope.attempt.write(
+            lambda session: ledger.use(session, self.scope.attempt.thread.id, other.id, self.scope.tasks)
+        )
         ruling = self._ruling(other)
         if ruling is None:
             raise self._conflict(other)
         if not isinstance(ruling, Done):
             raise NotDone(f"{other.name} was not sent: its key {other.key!r} is in use with other arguments.")
         return ruling
+
+    def _inherit(self) -> list[Entry]:
+        """In a fork that reuses receipts: the source's entry for this call, which now becomes this task's."""
+        scope, name = self.scope, self.declared.name
+        call = scope.place, scope.counts[f"effect {name}"], scope.node, scope.tasks
+        taken = scope.attempt.write(
+            lambda s: forks.inherit(s, scope.attempt.thread.id, name, self.fingerprint, *call)
+        )
+        scope.counts[f"effect {name}"] += len(taken)
+        return taken
 
     def _claim(self, entry: Entry) -> None:
         self.scope.unclaimed[entry.name].remove(entry)
@@ -108,4 +126,5 @@ class Matcher:
             declared.origin,
             self.tool_call,
             scope.attempt.undoing,
+            scope.tasks,
         )

@@ -110,6 +110,10 @@ class Call:
                 each.discard(mark)
 
     def next(self) -> Done | Send:
+        if done := self._attempt.recorded(
+            self._declared, self._scope, self._arguments, self._matcher.fingerprint
+        ):
+            return done
         if not hasattr(self, "_intent"):
             if isinstance(matched := self._matcher.match(), Done):
                 return matched
@@ -118,7 +122,7 @@ class Call:
             entry = self._attempt.write(self._look)
             if entry and (done := self._earlier_outcome(entry)):
                 return done
-            self._require_allowed()
+            self._scope.require_allowed(self._declared.name)
             grant = None
             if self._declared.approval:
                 grant = require_grant(
@@ -184,7 +188,7 @@ class Call:
         entry = ledger.find(session, effect_id)
         if entry is None:
             return None
-        ledger.use(session, self._attempt.thread.id, effect_id)
+        ledger.use(session, self._attempt.thread.id, effect_id, self._intent.tasks)
         ledger.adopt_late_receipt(session, effect_id)
         if not ledger.is_in_flight(session, effect_id):
             ledger.doubt(session, effect_id, entry.sends, self._attempt.clock())
@@ -208,12 +212,6 @@ class Call:
             # The task caught this failure and went on to other effects, perhaps to try the same again.
             raise NotDone(entry.note)
         return None
-
-    def _require_allowed(self) -> None:
-        name, agents = self._declared.name, self._attempt.rules.agents
-        for node in self._scope.nodes:
-            if node in agents and (allowed := agents[node].effects) is not None and name not in allowed:
-                raise self._scope.refuse(node, name, f"It is not among the effects of agent {node!r}.")
 
     def _receipt(self, stored: bytes) -> Any:
         try:

@@ -1,12 +1,13 @@
 """An intent with no receipt: finding out what happened, before anything is sent again."""
 
 from perdure._callbacks import call_back
+from perdure._digest import digest
 from perdure._errors import BadValue, NotDone
 from perdure._halts import Hold, Wait
 from perdure._messages import BLOCK_PREFIX
 from perdure._text import brief
 from perdure.effects.declaration import Absent, Declaration, Done, Pending, Unknown
-from perdure.effects.scope import Attempt, digest
+from perdure.effects.scope import Attempt
 from perdure.storage import ledger
 from perdure.storage.ledger import Entry, Receipt
 

@@ -1,8 +1,6 @@
 """Where an effect is called from: which attempt, which task, and what that task has called so far."""
 
 import asyncio
-import hashlib
-import json
 import threading
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Mapping
@@ -14,15 +12,17 @@ from typing import Any, TypeVar
 
 from langgraph.errors import GraphInterrupt
 
+from perdure._digest import digest
 from perdure._errors import Rejected, Unavailable
 from perdure._halts import Abort, Halt, Hold
 from perdure._limits import Timers
 from perdure._messages import is_interrupt
 from perdure.approvals.authority import Authority
 from perdure.effects.crashes import CrashHook, Point
+from perdure.effects.declaration import Declaration, Done
 from perdure.effects.metering import Meter
 from perdure.effects.rules import Rules
-from perdure.storage import journal, replies
+from perdure.storage import journal, orders, replies
 from perdure.storage.artifacts import Shelf
 from perdure.storage.database import Database, Session
 from perdure.storage.leases import Lease
@@ -31,11 +31,6 @@ from perdure.storage.threads import ThreadRecord
 
 T = TypeVar("T")
 H = TypeVar("H", bound=Halt)
-
-
-def digest(*parts: object) -> str:
-    """Keys are made from this, so it must never change."""
-    return hashlib.sha256(json.dumps(parts).encode()).hexdigest()[:32]
 
 
 @dataclass(eq=False)
@@ -87,6 +82,20 @@ class Attempt:
     async def awrite(self, change: Callable[[Session], T]) -> T:
         return await self.database.offload(lambda: self.write(change))
 
+    def callback(self, name: str) -> tuple[Any, str | None] | None:
+        """Its value and its sender, if it has come. Blocks."""
+        try:
+            came = self.database.read_sync(lambda s: orders.accepted(s, self.thread.id, "callback", name))
+        except Unavailable as error:
+            raise Abort(str(error)) from error
+        return (came.body["value"], came.sender) if came else None
+
+    def recorded(
+        self, declared: Declaration, scope: "Scope", arguments: dict[str, Any], fingerprint: str
+    ) -> Done | None:
+        """In a replay, what the call came to. None in a real attempt, which goes to the ledger."""
+        return None
+
     def recall(self, tool_call: str) -> Any:
         """What is known of a call that an earlier turn left open. Blocks."""
         return self.database.read_sync(lambda session: replies.recall(session, self.thread.id, tool_call))
@@ -117,6 +126,8 @@ class Scope:
     halts: list[Halt]
     """Shared by all the scopes of one top-level task, as `in_flight` is."""
     in_flight: set[object]
+    task: str = ""
+    """LangGraph's id for it."""
     halted: Halt | None = None
     closed: bool = False
     lock: threading.Condition = field(default_factory=threading.Condition)
@@ -130,6 +141,10 @@ class Scope:
     def nodes(self) -> list[str]:
         """This task's node, and those that it runs within."""
         return [self.node, *(self.parent.nodes if self.parent else ())]
+
+    @property
+    def tasks(self) -> str:
+        return f"{self.task} {self.parent.tasks}" if self.parent else self.task
 
     @property
     def payers(self) -> list[str]:
@@ -152,6 +167,12 @@ class Scope:
                 raise hold
         except Halt as halt:
             raise self.halt(halt) from None
+
+    def require_allowed(self, effect: str) -> None:
+        agents = self.attempt.rules.agents
+        for node in self.nodes:
+            if node in agents and (allowed := agents[node].effects) is not None and effect not in allowed:
+                raise self.refuse(node, effect, f"It is not among the effects of agent {node!r}.")
 
     def refuse(self, agent: str, action: str, why: str) -> Rejected:
         """Audit that an agent went outside its lists. Blocks."""

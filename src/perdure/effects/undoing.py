@@ -4,10 +4,11 @@ import asyncio
 import inspect
 from typing import Any
 
+from perdure._digest import digest
 from perdure._halts import Halt
 from perdure.effects import registry
 from perdure.effects.decorator import effect
-from perdure.effects.scope import Attempt, Here, Scope, being, digest, drain
+from perdure.effects.scope import Attempt, Here, Scope, being, drain
 from perdure.storage import ledger
 from perdure.storage.database import Session
 from perdure.storage.decoding import decode

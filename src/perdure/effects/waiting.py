@@ -10,13 +10,13 @@ from dataclasses import dataclass
 from datetime import datetime
 from typing import Any, Self
 
+from perdure._digest import digest
 from perdure._durations import Duration, moment_or_seconds, seconds
-from perdure._errors import Expired, Refused, Unavailable
+from perdure._errors import Expired, Refused
 from perdure._halts import Abort, Hold
 from perdure._limits import Timers, read_as
 from perdure._messages import WAIT_PREFIX
-from perdure.effects.scope import Scope, digest, here
-from perdure.storage import orders
+from perdure.effects.scope import Scope, here
 from perdure.storage.requests import checked_name
 
 
@@ -56,12 +56,12 @@ def wait_for(name: str, timeout: Duration | None = None) -> Callback:
     if attempt.answers.get(id) is False:  # for good: the node may since have acted on it
         raise Expired(f"The callback {name!r} did not come in time.")
     try:
-        came = attempt.database.read_sync(lambda s: orders.accepted(s, attempt.thread.id, "callback", name))
-    except Unavailable as error:
-        raise scope.halt(Abort(str(error))) from error
+        came = attempt.callback(name)
+    except Abort as abort:
+        raise scope.halt(abort) from None
     if came is None:
         raise _hold(scope, id, name, length)
-    return Callback(came.body["value"], came.sender)
+    return Callback(*came)
 
 
 @contextmanager

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from langgraph.graph.state import CompiledStateGraph
 from pydantic import BaseModel
 
+from perdure._errors import Refused
 from perdure._shape import kind_of
 from perdure.effects.scope import Attempt
 from perdure.graphs.inputs import Graph, describe, kind_of_channel
@@ -38,6 +39,8 @@ class Updates:
             edit = _edit(order)
             if problem := _objection(loop, graph, edit):
                 reason = f"The update was not applied: {problem}."
+                if order.body.get("is_required"):  # a fork must not run on without its edit
+                    raise Refused(reason)
                 await _record(attempt, order, stage=Stage.DROPPED, verdict="refused", reason=reason)
             elif loop.must_wait(edit):
                 await _record(attempt, order, stage=Stage.DEFERRED)

@@ -35,8 +35,8 @@ class Referee:
             return True
         obstacle = Obstacle(
             f"The node {question.node!r} now asks {brief(readable(value), 150)}, but the saved answer is to "
-            f"{brief(readable(json.loads(question.value_json)), 150)}. Roll the code back, "
-            "or migrate the thread, to keep the answer or to ask again."
+            f"{brief(readable(json.loads(question.value_json)), 150)}.",
+            "Roll the code back, or migrate the thread, to keep the answer or to ask again.",
         )
         raise scope.halt(obstacle) if (scope := here().scope) else obstacle
 

@@ -96,7 +96,7 @@ class Scoped(Runnable[Any, Any]):
     def _scope(self) -> Iterator[Scope]:
         effects, place, attempt = self._effects, self._place, self._effects.attempt
         scope = Scope(attempt, place.id, self._node, place.parent, effects.halts, effects.in_flight)
-        effects.latest[self._task_id] = scope
+        scope.task, effects.latest[self._task_id] = self._task_id, scope
         try:
             with being(Here(scope)), watching_models(), ExitStack() as clocks:
                 for payer in set(scope.payers).difference(place.parent.payers if place.parent else ()):

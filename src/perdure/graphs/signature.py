@@ -23,6 +23,9 @@ class Signature:
         self._hash, self._seen = hashlib.sha256(), dict[int, Any]()
         self.questions: list[str] = []
         """A hash of each `interrupt(...)` in the source, in order."""
+        self.has_own_code = False
+        self.names: set[str] = set()
+        """All that the user's functions refer to."""
         self._visit(node, None, 0)
         self.digest = self._hash.hexdigest()
 
@@ -66,6 +69,8 @@ class Signature:
             self._hash.update(code.co_code)
             self._constants(code.co_consts)
         self._constants((function.__qualname__, *names))
+        self.has_own_code = True
+        self.names.update(names, function.__code__.co_freevars)
         if "interrupt" in names or "interrupt" in function.__code__.co_freevars:
             lines = {line for code in codes for _, _, line in code.co_lines()}
             self.questions += [

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from perdure._errors import PerdureError, Unavailable
 from perdure._halts import Abort, LeaseLost, Stopped
-from perdure._messages import Advance, Outcome
+from perdure._messages import Advance, Kind, Outcome
 from perdure._settings import Settings
 from perdure.approvals.authority import Authority
 from perdure.effects.crashes import CrashHook
@@ -29,8 +29,8 @@ SPARE_SECONDS = 60
 """How long a pause or a cancel waits for an effect that is under way."""
 
 
-class Superseded(PerdureError):
-    """A later attempt has the work, or the thread is not open in this database."""
+class UnknownThread(PerdureError):
+    """The thread is not in this worker's database."""
 
 
 class Lookout:
@@ -63,7 +63,7 @@ class Stepper:
     observe: Observer
     crash: CrashHook
 
-    async def advance(self, request: Advance, attempt_number: int, clock_lead: float) -> Outcome:
+    async def advance(self, request: Advance, run_id: str, attempt_number: int, clock_lead: float) -> Outcome:
         """`clock_lead` is how far Temporal's clock is ahead of ours, as it is when a test skips time."""
         work, execution, settings = request.work, request.execution, self.settings
         slot = WHOLE if work is None or work.whole else work.share
@@ -72,7 +72,9 @@ class Stepper:
 
         def claim(session: Session) -> ThreadRecord:
             thread = self._claim(session, lease)
-            thread = thread if work else self._apply_limits(session, thread, clock_lead)
+            if work is None:
+                threads.note_run(session, thread.id, run_id)
+                thread = self._apply_limits(session, thread, clock_lead)
             meter.read(session)
             return thread
 
@@ -92,15 +94,15 @@ class Stepper:
             )
             changes = Changes(attempt, notify=bool(self.graph.rules.notify or settings.webhook_url))
             return await self._watch(attempt, Visit(self.graph, request, changes, self.observe))
-        except LeaseLost as lost:
-            raise Superseded(str(lost)) from None
+        except LeaseLost:
+            return Outcome(kind=Kind.ADRIFT)  # if Temporal has given up on this attempt, nobody reads that
         except Abort as abort:
             raise Unavailable(str(abort)) from None
 
     def _claim(self, session: Session, lease: Lease) -> ThreadRecord:
         thread = threads.find(session, lease.thread_id, lock=True)
         if thread is None:
-            raise Superseded(
+            raise UnknownThread(
                 f"Thread {lease.thread_id!r} is not in this worker's database, {self.database.name}. "
                 "Clients and workers need the same PERDURE_DATABASE_URL, or the same PERDURE_HOME."
             )

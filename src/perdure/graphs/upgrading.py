@@ -35,7 +35,7 @@ def adopt(
             moves_on = internals.turn_of(saved) < thread.turn
             fit = Fitting(old, new, thread.renames).of_thread(session, saver, saved, moves_on=moves_on)
             if fit.breaks:
-                raise Obstacle(f"{fit.breaks[0]} {REMEDY}")
+                raise Obstacle(fit.breaks[0], REMEDY)
             detail = " ".join([f"From version {old.version} to {new.version}.", *fit.skips])
             journal.note(session, thread.id, "upgraded", new.version, detail, once=old.version + new.version)
         outline.save(session, new)
@@ -166,7 +166,9 @@ class Upgrade:
             if after is not saved:
                 changed = {name: version for name, version in versions.items() if before.get(name) != version}
                 parent = saved.parent_config or {"configurable": {"thread_id": thread.id}}
-                saver.put(parent, after.checkpoint, saved.metadata, changed)
+                metadata = saved.metadata.copy()
+                internals.mark_edited(metadata, changed.keys() | (before.keys() - versions.keys()))
+                saver.put(parent, after.checkpoint, metadata, changed)
             if migration.answers != "compare":
                 questions.stamp(
                     session,
@@ -181,6 +183,7 @@ class Upgrade:
                 version=self.new.version,
                 renames_json=json.dumps(history),
                 source_json=self.source or now.source,
+                replay_floor=at if after is not saved or migration.rename_nodes else now.replay_floor,
             )
             journal.note(session, thread.id, "migrated", at, f"{migration.name}. {detail}", by=by, once=once)
 

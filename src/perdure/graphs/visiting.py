@@ -16,7 +16,7 @@ from langgraph.types import PregelTask
 
 from perdure._errors import Refused, Unavailable
 from perdure._halts import Obstacle
-from perdure._messages import Advance, Kind, Outcome
+from perdure._messages import PAUSE_PREFIX, Advance, Kind, Outcome, is_perdures_own
 from perdure._text import brief
 from perdure.effects.artifacts import first_missing
 from perdure.effects.crashes import Point
@@ -71,6 +71,7 @@ class Visit:
         self._referee = Referee(StepQuestions(), "")
         self._node = request.work.node if request.work else None
         self._moved = False
+        self._checkpoint: str | None = None
 
     async def run(self) -> Outcome:
         attempt, work = self._attempt, self._request.work
@@ -81,7 +82,7 @@ class Visit:
             outcome = outcome.model_copy(update={"agenda": await attempt.awrite(self._changes.commit)})
         if work and outcome.kind in (Kind.DONE, Kind.NEXT, Kind.COMPLETED):
             attempt.reach(Point.AFTER_CHECKPOINT, work.node)
-        return outcome.model_copy(update={"moved": self._moved})
+        return outcome.model_copy(update={"moved": self._moved, "checkpoint": self._checkpoint})
 
     async def _dispatch(self) -> Outcome:
         thread, work = self._thread, self._request.work
@@ -159,6 +160,9 @@ class Visit:
             answers=loaded.asked.answers,
             referee=self._referee,
             edits=loaded.updates.made_here,
+            is_resuming=any(
+                id.startswith(PAUSE_PREFIX) or not is_perdures_own(id) for id in loaded.asked.answers
+            ),
             afresh=afresh or loaded.input is not None,
             write_custom=self._write_custom,
         )
@@ -168,6 +172,7 @@ class Visit:
             carrier = Carrier(self._database, entry, loop, thread.id)
             await carrier.pick_up()
             await loop.saved()
+            self._checkpoint = loop.checkpoint
             return await self._do_part(loop) or await self._go_on(loop, graph, carrier, loaded.updates)
 
     async def _admit(self, loaded: _Loaded, outline: Outline, *, look_for_artifacts: bool) -> None:
@@ -239,6 +244,7 @@ class Visit:
                 None,
                 StepQuestions(),
             )
+            self._checkpoint = loop.checkpoint
             self._attempt.tool_replies.clear()
 
     async def _run_tasks(self, loop: Loop, tasks: Sequence[PregelTask]) -> Outcome | None:

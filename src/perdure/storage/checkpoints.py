@@ -61,6 +61,10 @@ class Checkpoints(BaseCheckpointSaver[str]):
         number = int(str(current or 0).partition(".")[0]) + 1
         return f"{number:032}.{random.SystemRandom().getrandbits(53):016}"
 
+    def id_for(self, namespace: str, step: int) -> str | None:
+        """The id that the next checkpoint there must have. None leaves it to LangGraph."""
+        return None
+
     def with_allowlist(self, extra_allowlist: object) -> "Checkpoints":
         return self
 

@@ -42,6 +42,7 @@ class Intent:
     origin: str | None = None
     tool_call: str | None = None
     undoes: str | None = None
+    tasks: str = ""
 
 
 @dataclass(frozen=True)
@@ -90,7 +91,7 @@ def calls_in(session: Session, place: str, name: str) -> list[Entry]:
 def propose(session: Session, thread_id: str, intent: Intent, arguments: Any) -> None:
     session.insert(
         "perdure_effects",
-        **vars(intent)
+        **{name: value for name, value in vars(intent).items() if name != "tasks"}
         | {
             "node": brief(intent.node),
             "idempotent": int(intent.idempotent),
@@ -100,12 +101,11 @@ def propose(session: Session, thread_id: str, intent: Intent, arguments: Any) ->
         state=Phase.PROPOSED.value,
         created_at=time.time(),
     )
-    use(session, thread_id, intent.id)
+    use(session, thread_id, intent.id, intent.tasks)
 
 
-def use(session: Session, thread_id: str, effect_id: str) -> None:
-    sql = "INSERT INTO perdure_effect_uses VALUES (?, ?) ON CONFLICT DO NOTHING"
-    session.execute(sql, [thread_id, effect_id])
+def use(session: Session, thread_id: str, effect_id: str, tasks: str) -> None:
+    session.insert("perdure_effect_uses", thread_id=thread_id, effect_id=effect_id, tasks=tasks)
 
 
 def has_begun(session: Session, effect_id: str, nonce: str) -> bool:

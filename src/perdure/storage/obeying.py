@@ -134,7 +134,7 @@ class _Case:
             raise Refused(
                 f"Thread {thread.id!r} already has {turns.MAX_QUEUED} turns queued, which is the limit."
             )
-        number = self._queue(after=1)
+        number = self._queue(after=thread.turn)
         if not is_busy:
             alarms.clear_all(session, thread.id)
             turns.begin_next(session, thread, self.execution)

@@ -37,6 +37,7 @@ def _effect(session: Session, row: Row, block: dict[str, str] | None) -> Effect:
     return Effect(
         id=row["id"],
         key=row["key"],
+        has_business_key=row["ordinal"] is None,
         name=row["name"],
         node=row["node"],
         state=block["problem"] if block else state,

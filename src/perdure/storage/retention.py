@@ -98,11 +98,18 @@ def trim(session: Session, thread_id: str, *, remove: bool) -> int:
             for table in ("checkpoints", session.writes_table):
                 where = "WHERE thread_id = ? AND checkpoint_ns = ? AND checkpoint_id <= ?"
                 session.execute(f"DELETE FROM {table} {where}", [thread_id, namespace, line[keep][0]])
-    if remove and session.has_table("checkpoint_blobs"):
+    if remove and dropped:
+        session.execute("UPDATE perdure_threads SET replay_floor = ? WHERE id = ?", [top, thread_id])
+        drop_unused_blobs(session, thread_id)
+    return dropped
+
+
+def drop_unused_blobs(session: Session, thread_id: str) -> None:
+    """The PostgreSQL saver keeps channels' values apart from the checkpoints that share them."""
+    if session.has_table("checkpoint_blobs"):
         session.execute(
             "DELETE FROM checkpoint_blobs b WHERE thread_id = ? AND NOT EXISTS (SELECT 1 FROM checkpoints c "
             "WHERE c.thread_id = b.thread_id AND c.checkpoint_ns = b.checkpoint_ns "
             "AND c.checkpoint -> 'channel_versions' ->> b.channel = b.version)",
             [thread_id],
         )
-    return dropped

@@ -64,6 +64,9 @@ class ThreadRecord:
     renames: list[dict[str, str]]
     compensating: State | None
     compensated_turn: int | None
+    fork_salt: str | None
+    forked_at: str | None
+    replay_floor: str | None
 
     @property
     def is_ending(self) -> bool:
@@ -73,6 +76,7 @@ class ThreadRecord:
 _PLAIN = (
     *("id", "graph", "task_queue", "fingerprint", "retried_at", "reason", "created_at", "updated_at"),
     *("requester", "turn", "stop_reason", "obstacle", "obstacle_version", "version", "compensated_turn"),
+    *("fork_salt", "forked_at", "replay_floor"),
 )
 _COLUMNS = ", ".join(
     [*_PLAIN, "source_json", "execution", "stage", "state", "stopping", "renames_json", "compensating"]
@@ -113,13 +117,13 @@ def next_execution(after: int = 0) -> int:
 
 
 def register(
-    session: Session, request: Request, task_queue: str, execution: int, stage: Stage
+    session: Session, request: Request, task_queue: str, execution: int, stage: Stage, *, check: bool = True
 ) -> ThreadRecord:
     """Create the thread, or return the one that the same request made. Raises `Refused` otherwise."""
     thread = find(session, request.thread, lock=True)
     if thread is None or thread.stage is Stage.REJECTED:
         listing = catalogue.look_up(session, task_queue, request.graph)
-        if listing:
+        if listing and check:
             listing.shape.check(request.graph, request.input)
         if thread:
             forget(session, thread.execution)
@@ -219,6 +223,17 @@ def obstructed(session: Session, task_queue: str, graph: str, version: str | Non
         "AND task_queue = ? AND graph = ? AND obstacle_version <> ?"
     )
     return [row["id"] for row in session.rows(sql, [task_queue, graph, version or "?"])]
+
+
+def note_run(session: Session, thread_id: str, run_id: str) -> None:
+    session.insert("perdure_runs", thread_id=thread_id, run_id=run_id)
+
+
+def runs(session: Session, thread_id: str) -> set[str]:
+    return {
+        row["run_id"]
+        for row in session.rows("SELECT run_id FROM perdure_runs WHERE thread_id = ?", [thread_id])
+    }
 
 
 def being_stopped(session: Session) -> set[str]:

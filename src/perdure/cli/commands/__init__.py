@@ -1,5 +1,7 @@
 """The commands and their flags. The work is in `flows`. Help lists them in the order of these imports."""
 
-from perdure.cli.commands import running, steering, deciding, upkeep  # isort: skip
+from perdure.cli.app import app
 
-__all__ = ["deciding", "running", "steering", "upkeep"]
+from perdure.cli.commands import running, steering, deciding, replaying, upkeep  # isort: skip
+
+__all__ = ["app", "deciding", "replaying", "running", "steering", "upkeep"]

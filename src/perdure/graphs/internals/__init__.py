@@ -15,19 +15,23 @@ from perdure.graphs.internals.helpers import (
     server_runtime,
     untracked_fields,
 )
-from perdure.graphs.internals.loops import turn_of
+from perdure.graphs.internals.loops import LAST_STEP, mark_edited, turn_of
+from perdure.graphs.internals.rebuilding import Rebuilder
 from perdure.graphs.internals.reports import Edit, TaskReport, Writes
 
 __all__ = [
+    "LAST_STEP",
     "Edit",
     "Entry",
     "Loop",
+    "Rebuilder",
     "TaskReport",
     "Writes",
     "coerce_context",
     "empty_channel",
     "is_entry_task",
     "is_interrupt_id",
+    "mark_edited",
     "open_loop",
     "rewritten",
     "server_runtime",

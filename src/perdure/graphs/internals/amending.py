@@ -18,7 +18,7 @@ from langgraph.pregel._loop import PregelLoop
 from langgraph.pregel._messages import ensure_message_ids
 from langgraph.pregel._task_status import read_task_statuses
 
-from perdure.effects.scope import digest
+from perdure._digest import digest
 from perdure.graphs import messages
 from perdure.graphs.internals.reports import Edit, Writes
 from perdure.storage.checkpoints import Checkpoints
@@ -69,26 +69,26 @@ def state_after(loop: PregelLoop, writes: Writes) -> dict[str, Any]:
 
 
 def write(loop: PregelLoop, writes: Writes) -> set[str]:
-    """In memory. Returns the DeltaChannels that the next save must snapshot, as no task wrote this."""
+    """In memory. Returns the fields that it wrote."""
     task = _algo.PregelTaskWrites((), keys.INPUT, writes, [])
     _algo.apply_writes(
         loop.checkpoint, loop.channels, [task], loop.checkpointer_get_next_version, loop.trigger_to_nodes
     )
-    return {name for name, _ in writes if isinstance(loop.specs.get(name), DeltaChannel)}
+    return {name for name, _ in writes}
 
 
 def wind_up(loop: PregelLoop, recall: Callable[[str], Any]) -> set[str]:
     """Before new input: keep what the last step's finished tasks wrote, and close its open tool calls."""
-    fields, deltas = state_fields(loop), set[str]()
+    fields, written = state_fields(loop), set[str]()
     for status in read_task_statuses(loop.checkpoint_pending_writes).values():
         if status.finished and (writes := [write for write in status.output if write[0] in fields]):
             with suppress(Exception):  # it may be the very write on which the step failed
                 state_after(loop, writes)
-                deltas |= write(loop, writes)
+                written |= write(loop, writes)
     for name in fields:
         if replies := messages.closings(value_of(loop, name), recall):
-            deltas |= write(loop, [(name, appended(loop, name, replies))])
-    return deltas
+            written |= write(loop, [(name, appended(loop, name, replies))])
+    return written
 
 
 def keep_values(loop: PregelLoop, names: Collection[str]) -> None:

@@ -23,11 +23,11 @@ from langgraph.runtime import DEFAULT_RUNTIME, RunControl, Runtime
 from langgraph.store.base import BaseStore
 from langgraph.types import Command, Interrupt, PregelTask
 
-from perdure._messages import PAUSE_PREFIX, is_perdures_own
+from perdure._messages import is_perdures_own
 from perdure.effects.scope import Attempt, drain
 from perdure.graphs.internals import amending
 from perdure.graphs.internals.helpers import coerce_context, untracked_fields
-from perdure.graphs.internals.loops import LAST_STEP, Root
+from perdure.graphs.internals.loops import LAST_STEP, Root, mark_edited
 from perdure.graphs.internals.reports import (
     Answers,
     Edit,
@@ -59,6 +59,8 @@ class Entry:
     referee: Referee
     edits: Sequence[Edit]
     """Those that have been made at this checkpoint."""
+    is_resuming: bool
+    """A person has answered an interrupt or lifted a breakpoint in this step."""
     afresh: bool
     """Plain LangGraph would be in a new `invoke` here, so the recursion limit starts again."""
     write_custom: Callable[[Any], None]
@@ -126,9 +128,7 @@ class Loop:
         self._answered: Collection[str] = entry.answers.keys()
         self._edits, self._untracked = entry.edits, untracked_fields(entry.graph)
         # LangGraph marks every re-entry as a resume, and as having passed this checkpoint's breakpoints.
-        root.config[keys.CONF][keys.CONFIG_KEY_RESUMING] = any(
-            id.startswith(PAUSE_PREFIX) or not is_perdures_own(id) for id in entry.answers
-        )
+        root.config[keys.CONF][keys.CONFIG_KEY_RESUMING] = entry.is_resuming
         root.mark_call_site(None, 0)
         root.checkpoint["versions_seen"].pop(keys.INTERRUPT, None)
         if entry.saved is not None and not entry.afresh:
@@ -164,6 +164,7 @@ class Loop:
         root, writes = self._root, amending.writes_for(self._root, edit)
         amending.write(root, writes)
         amending.keep_values(root, dict(writes))
+        mark_edited(root.checkpoint_metadata, dict(writes))
         versions, before = dict(root.checkpoint["channel_versions"]), root.checkpoint_previous_versions
         root.checkpoint_previous_versions = versions
         changed = {name: version for name, version in versions.items() if before.get(name) != version}

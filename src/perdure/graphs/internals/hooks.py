@@ -6,13 +6,13 @@ from typing import Any
 
 from langgraph._internal import _constants as keys
 from langgraph._internal._runnable import RunnableSeq
-from langgraph.pregel import _algo, _runner, main
+from langgraph.pregel import _algo, _checkpoint, _runner, main
 from langgraph.types import _interrupt_id
 
-from perdure.effects.scope import digest
+from perdure._digest import digest
 from perdure.graphs import renames
 from perdure.graphs.internals.loops import Nested, NestedAsync, NestedSync
-from perdure.graphs.internals.reports import CALL_SITE, Answers, current
+from perdure.graphs.internals.reports import CALL_SITE, Answers, chosen_id, current
 from perdure.graphs.protecting import ProtectedNode
 from perdure.graphs.referee import Referee
 from perdure.graphs.scoping import Place, Scoped
@@ -24,6 +24,7 @@ def install() -> None:
     _hook_task_runner("arun_with_retry")
     _hook_task_runner("run_with_retry")
     _hook_scratchpad()
+    _hook_checkpoint_ids()
 
 
 def _hook_loop(name: str, nested: type[Nested]) -> None:
@@ -44,7 +45,8 @@ def _scoped(task: Any) -> Any:
     attempt, name = report.effects.attempt, site.names_now.get(task.name, task.name)
     place, first_name = report.called.get(task.id), renames.original(attempt.thread.renames, name)
     if place is None and site.scope is None:
-        place = Place(task.id, None)
+        salt = attempt.thread.fork_salt
+        place = Place(digest(salt, task.id) if salt else task.id, None)
     elif place is None:
         step = task.config["metadata"]["langgraph_step"] - site.first_step
         path = [first_name if each == task.name else each for each in task.path]
@@ -61,6 +63,13 @@ def _scoped(task: Any) -> Any:
 def _hook_task_runner(name: str) -> None:
     stock = getattr(_runner, name)
     setattr(_runner, name, lambda task, *args, **options: stock(_scoped(task), *args, **options))
+
+
+def _hook_checkpoint_ids() -> None:
+    """A replay gives a subgraph's checkpoints their recorded ids, from which its tasks' ids follow."""
+    module: Any = _checkpoint
+    stock = module.uuid6
+    module.uuid6 = lambda **options: chosen_id.get() or stock(**options)
 
 
 def _hook_scratchpad() -> None:

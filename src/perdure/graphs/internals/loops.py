@@ -15,9 +15,11 @@ from langgraph.pregel._loop import AsyncPregelLoop, PregelLoop, SyncPregelLoop
 from langgraph.pregel._task_status import CONTROL_WRITES
 from langgraph.types import Command, _interrupt_id
 
+from perdure._digest import digest
 from perdure._halts import Obstacle
 from perdure._messages import PAUSE_PREFIX
-from perdure.effects.scope import Attempt, Scope, digest, here
+from perdure._text import printable
+from perdure.effects.scope import Attempt, Scope, here
 from perdure.graphs import fitting, renames
 from perdure.graphs.internals import amending, renaming
 from perdure.graphs.internals.reports import (
@@ -26,18 +28,19 @@ from perdure.graphs.internals.reports import (
     Edit,
     Pause,
     Writes,
+    chosen_id,
     current,
 )
 from perdure.graphs.renames import Renames
 from perdure.graphs.scoping import Halted, Place
 from perdure.storage.checkpoints import Checkpoints
+from perdure.storage.records import EDITED, TURN
 
 # Kept in checkpoint metadata, so that they are committed with the checkpoint they describe.
 LAST_STEP = "perdure_last_step"
 _BREAK_AFTER = "perdure_break_after"
 _CALLER = "perdure_caller"
-_FIRST_STEP = "perdure_first_step"
-_TURN = "perdure_turn"
+FIRST_STEP = "perdure_first_step"
 _EDITS = "perdure_edits"
 
 _CONTINUING = "continuing"
@@ -50,7 +53,7 @@ class _Watched(PregelLoop):
     names_now: Mapping[str, str] = {}
     """The present names of renamed nodes, which run under their old ones until the step is over."""
     _restore_names: Callable[[], None] | None = None
-    _unsnapped: frozenset[str] = frozenset()
+    _amended: frozenset[str] = frozenset()
 
     def adopt_renames(self, history: Renames) -> None:
         if history:
@@ -95,10 +98,17 @@ class _Watched(PregelLoop):
             metadata.update(self._labels())
             if self._restore_names:
                 self._restore_names()
-            self._delta_channels_forced_snapshot.update(self._unsnapped)
-            self._restore_names, self._unsnapped = None, frozenset()
+            # No task wrote these, so a DeltaChannel could not get them back from the saved writes.
+            self._delta_channels_forced_snapshot.update(self._amended.intersection(self._delta_channel_names))
+            mark_edited(metadata, self._amended)
+            self._restore_names, self._amended = None, frozenset()
         _outrun_clock(self.checkpoint["id"])
-        super()._put_checkpoint(metadata)
+        namespace = self.config[keys.CONF].get(keys.CONFIG_KEY_CHECKPOINT_NS, "")
+        token = chosen_id.set(cast(Checkpoints, self.checkpointer).id_for(namespace, self.step))
+        try:
+            super()._put_checkpoint(metadata)
+        finally:
+            chosen_id.reset(token)
 
     def _labels(self) -> dict[str, Any]:
         raise NotImplementedError
@@ -156,8 +166,8 @@ class Nested(_Watched):
 
     def _labels(self) -> dict[str, Any]:
         conf = self.config[keys.CONF]
-        labels = {_CALLER: conf[keys.CONFIG_KEY_TASK_ID], _FIRST_STEP: conf[CALL_SITE].first_step}
-        labels[_TURN] = current.get().effects.attempt.thread.turn
+        labels = {_CALLER: conf[keys.CONFIG_KEY_TASK_ID], FIRST_STEP: conf[CALL_SITE].first_step}
+        labels[TURN] = current.get().effects.attempt.thread.turn
         taken = [edit.id for edit in current.get().edits if edit not in self._edits]
         return labels | {_EDITS: " ".join(taken)} if taken else labels
 
@@ -181,15 +191,15 @@ class Nested(_Watched):
         cut_short = self._is_ours and self.checkpoint_metadata.get(_CALLER) == conf[keys.CONFIG_KEY_TASK_ID]
         if self._is_ours and conf.get(keys.CONFIG_KEY_RESUMING, True) is not True:
             conf[keys.CONFIG_KEY_RESUMING] = _CONTINUING if cut_short else False
-        first_step = self.checkpoint_metadata.get(_FIRST_STEP) if cut_short else self.step
-        report, written_in = current.get(), cast(int, self.checkpoint_metadata.get(_TURN, 1))
+        first_step = self.checkpoint_metadata.get(FIRST_STEP) if cut_short else self.step
+        report, written_in = current.get(), cast(int, self.checkpoint_metadata.get(TURN, 1))
         attempt = report.effects.attempt
         if cut_short:
             self._require_nodes(attempt.thread.renames)
             self.adopt_renames(attempt.thread.renames)
             self._edits = [e for e in report.edits if e.id not in str(self.checkpoint_metadata.get(_EDITS))]
         elif self._is_ours and self.checkpoint["channel_versions"] and attempt.thread.turn > written_in:
-            self._unsnapped |= amending.wind_up(self, attempt.recall)  # it keeps a history of its own
+            self._amended |= amending.wind_up(self, attempt.recall)  # it keeps a history of its own
         self.mark_call_site(here().scope, cast(int, first_step))
         return super()._first(input_keys=input_keys, updated_channels=updated_channels)
 
@@ -198,7 +208,7 @@ class Nested(_Watched):
             return super().tick()
         for edit in self._edits:
             if not amending.must_wait(self, edit):
-                self._unsnapped |= amending.write(self, amending.writes_for(self, edit))
+                self._amended |= amending.write(self, amending.writes_for(self, edit))
                 self._edits = [each for each in self._edits if each is not edit]
         try:
             more = super().tick()
@@ -226,7 +236,7 @@ class Nested(_Watched):
         """For a subgraph that a node calls out of sight, which no outline shows."""
         values, names = self.checkpoint["channel_values"], renames.to_now(history, self.nodes)
         if gone := fitting.gone(values, self.checkpoint_pending_writes, self.nodes, self.channels, names):
-            raise cast(Scope, here().scope).halt(Obstacle(f"{gone[0]} {fitting.REMEDY}"))
+            raise cast(Scope, here().scope).halt(Obstacle(gone[0], fitting.REMEDY))
 
     def _stop_at_breakpoint(self) -> None:
         report = current.get()
@@ -260,7 +270,7 @@ class Root(_WatchedAsync):
     attempt: Attempt
 
     def _labels(self) -> dict[str, Any]:
-        return {LAST_STEP: self.stop, _TURN: self.attempt.thread.turn}
+        return {LAST_STEP: self.stop, TURN: self.attempt.thread.turn}
 
     def _first(
         self, *, input_keys: str | Sequence[str], updated_channels: set[str] | None
@@ -269,7 +279,7 @@ class Root(_WatchedAsync):
             self.adopt_renames(self.attempt.thread.renames)
         elif self.checkpoint["channel_versions"]:
             self.config[keys.CONF][keys.CONFIG_KEY_RESUMING] = False
-            self._unsnapped |= amending.wind_up(self, self.attempt.recall)
+            self._amended |= amending.wind_up(self, self.attempt.recall)
         return super()._first(input_keys=input_keys, updated_channels=updated_channels)
 
     def put_writes(self, task_id: str, writes: Writes, *, cached: bool = False) -> None:
@@ -277,8 +287,14 @@ class Root(_WatchedAsync):
         self.on_writes(task_id, writes)
 
 
+def mark_edited(metadata: Any, fields: Collection[str]) -> None:
+    """Tell a replay which of a checkpoint's fields do not follow from its parent and the tasks' writes."""
+    if fields:
+        metadata[EDITED] = sorted({*metadata.get(EDITED, ()), *map(printable, fields)})
+
+
 def turn_of(saved: CheckpointTuple) -> int:
-    return cast(int, saved.metadata.get(_TURN, 1))
+    return cast(int, saved.metadata.get(TURN, 1))
 
 
 def _outrun_clock(checkpoint_id: str) -> None:

@@ -54,6 +54,7 @@ class TaskReport:
     """It asked from inside a graph without checkpoints, where ids differ on every run."""
 
 
+chosen_id: ContextVar[str | None] = ContextVar("perdure_checkpoint_id", default=None)
 current: ContextVar[TaskReport] = ContextVar("perdure_task_report")
 
 

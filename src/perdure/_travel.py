@@ -1,0 +1,182 @@
+"""What a client does with a thread's past: read it, export it, replay it and fork it."""
+
+import asyncio
+import os
+import uuid
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from perdure._backend import Backend
+from perdure._cipher import cipher_for
+from perdure._errors import Refused
+from perdure._findings import Replay
+from perdure._settings import load_settings
+from perdure._status import Effect
+from perdure._text import brief, readable
+from perdure.graphs import outline
+from perdure.graphs.targets import find_config
+from perdure.replay.record import Record, read_file, read_record
+from perdure.replay.timeline import Timeline
+from perdure.storage import forks, orders, records, threads
+from perdure.storage.artifacts import Shelf
+from perdure.storage.database import Session
+from perdure.storage.encoding import fingerprint
+from perdure.storage.orders import NewOrder
+from perdure.storage.records import Saved
+from perdure.storage.reports import read_effects
+from perdure.storage.requests import Request
+from perdure.storage.threads import Stage, ThreadRecord
+
+if TYPE_CHECKING:
+    from perdure.graphs.served import ServedGraph
+
+
+@dataclass(frozen=True)
+class Travel:
+    backend: Backend
+    thread_id: str
+
+    async def timeline(self) -> Timeline:
+        def read(session: Session) -> Timeline:
+            return Timeline(records.read(session, threads.get(session, self.thread_id).id))
+
+        return await self.backend.database.read(read)
+
+    async def record(self) -> Record:
+        """Temporal's part is read first: if the thread is running, the database must be the one ahead."""
+        from perdure.replay import temporal
+
+        database = self.backend.database
+        known = await database.read(
+            lambda session: threads.runs(session, threads.get(session, self.thread_id).id)
+        )
+        histories, missing = await temporal.fetch(
+            await self.backend.temporal(), self.thread_id, known, database.cipher
+        )
+        record = await database.read(lambda session: read_record(session, self.thread_id))
+        return record.model_copy(update={"histories": tuple(histories), "runs_missing": missing})
+
+    async def replay(self, graph: Any, execute: bool, **options: Any) -> Replay:
+        from perdure.replay.comparing import compare
+        from perdure.storage.store import DatabaseStore
+
+        backend, record = self.backend, await self.record()
+        if graph is None and (graph := backend.graphs.get(record.graph)) is None:
+            raise Refused(f"This process does not serve the graph {record.graph!r}, so pass it to replay().")
+        if (local := backend.graphs.get(record.graph)) and not _is_served(graph):
+            graph = type(local)(record.graph, graph, rules=local.rules)
+        shelf = Shelf(backend.settings.artifacts, backend.database.cipher)
+        served = _as_served(record.graph, graph, backend.settings.config)
+        return await compare(
+            record, served, DatabaseStore(backend.database), shelf, execute=execute, **options
+        )
+
+    async def effects_ahead(self, checkpoint: str | int | None) -> list[Effect]:
+        timeline = await self.timeline()
+        return await self.backend.database.read(
+            lambda s: self._ahead(s, timeline, timeline.named(checkpoint))
+        )
+
+    async def fork(
+        self,
+        checkpoint: str | int | None,
+        id: str | None,
+        values: Mapping[str, Any] | None,
+        effects: str | None,
+        by: str | None,
+    ) -> tuple[ThreadRecord, bool]:
+        """The new thread, and whether one of its id was there before."""
+        if effects not in (None, "reuse", "anew"):
+            raise Refused(f'effects is "reuse" or "anew", not {brief(repr(effects), 40)}.')
+        timeline, number = await self.timeline(), threads.next_execution()
+        at, id = timeline.named(checkpoint), uuid.uuid4().hex if id is None else id
+        body = {"values": dict(values) if isinstance(values, Mapping) else values, "is_required": True}
+        edit = NewOrder(uuid.uuid4().hex, "update", body, by) if values else None
+
+        def change(session: Session) -> tuple[ThreadRecord, bool]:
+            source, existed = threads.get(session, self.thread_id), threads.find(session, id) is not None
+            reused = _to_reuse(self._ahead(session, timeline, at), effects)
+            _require_fields(session, source, values or {})
+            options = threads.read_options(session, source.id)
+            request = Request(id, source.graph, {}, options.context, options.config, by)
+            request.fingerprint = fingerprint([source.id, at.id, values, effects])
+            fork = threads.register(
+                session, request, source.task_queue, number, Stage.REGISTERED, check=False
+            )
+            if not existed:
+                forks.copy(session, source, fork, timeline.checkpoints, at)
+                forks.bequeath(session, source.id, id, reused)
+            if not existed and edit:
+                orders.submit(session, id, edit)
+                told = brief(readable(values))
+                orders.change(
+                    session, id, edit.id, verdict="accepted", reason=told, number=1, stage=orders.Stage.QUEUED
+                )
+            return threads.get(session, id), existed
+
+        return await self.backend.database.write(change)
+
+    def _ahead(self, session: Session, timeline: Timeline, at: Saved) -> list[Effect]:
+        """Those that were, or may have been, done after that checkpoint, and still stand."""
+        past = {write.task for saved in forks.kept(timeline.checkpoints, at)[1] for write in saved.writes}
+        ids, source = forks.ahead(session, self.thread_id, past), threads.get(session, self.thread_id)
+        unsent = ("proposed", "not_done", "compensated")
+        return [each for each in read_effects(session, source) if each.id in ids and each.state not in unsent]
+
+
+async def replay_export(path: str | os.PathLike[str], graph: Any, *, execute: bool = False) -> Replay:
+    """Replay a file from `perdure export` against `graph`. It needs no server and no database.
+
+    With `execute` the nodes run again, which repeats model calls and any undeclared side effect.
+    """
+    return await replay_record(await asyncio.to_thread(read_file, Path(path)), graph, execute)
+
+
+async def replay_record(record: Record, graph: Any, execute: bool) -> Replay:
+    from perdure.replay.comparing import compare
+
+    settings = load_settings()
+    shelf = Shelf(settings.artifacts, cipher_for(settings.encryption_key))
+    return await compare(
+        record, _as_served(record.graph, graph, settings.config), None, shelf, execute=execute
+    )
+
+
+def _is_served(graph: Any) -> bool:
+    from perdure.graphs.served import ServedGraph
+
+    return isinstance(graph, ServedGraph)
+
+
+def _as_served(name: str, graph: Any, config: Path | None) -> "ServedGraph":
+    """With its perdure.toml: a node that is protected there must not be called for real."""
+    from perdure.graphs.config_file import read_rules
+    from perdure.graphs.served import ServedGraph
+
+    if isinstance(graph, ServedGraph):
+        return graph
+    return ServedGraph(name, graph, rules=read_rules(find_config(config), name, lend=False))
+
+
+def _to_reuse(ahead: list[Effect], choice: str | None) -> list[str]:
+    """A business key holds across forks, so there is no choice to make about one."""
+    positional = [each for each in ahead if not each.has_business_key]
+    if positional and choice is None:
+        calls = "; ".join(f"{each.name} {brief(readable(each.arguments), 80)}" for each in positional[:10])
+        more = f"; and {len(positional) - 10} more" if len(positional) > 10 else ""
+        raise Refused(
+            f"These effects would happen again: {calls}{more}. Choose with --effects, or effects=: "
+            "'reuse' takes their receipts, and 'anew' sends them again."
+        )
+    if choice == "reuse" and (unsure := next((each for each in positional if each.state != "done"), None)):
+        raise Refused(f"{unsure.name} is {unsure.state}, so it has no receipt to reuse. Settle that first.")
+    return [each.id for each in positional] if choice == "reuse" else []
+
+
+def _require_fields(session: Session, source: ThreadRecord, values: Mapping[str, Any]) -> None:
+    if (known := outline.load(session, source.version)) and (
+        unknown := sorted(values.keys() - known.fields.keys())
+    ):
+        raise Refused(f"The state has no field {unknown[0]!r}, only {', '.join(known.fields) or 'none'}.")

@@ -1,0 +1,116 @@
+"""What `history`, `replay`, `export` and `fork` do."""
+
+import os
+import re
+import shlex
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from perdure._errors import Refused
+from perdure._findings import Replay
+from perdure._travel import replay_record
+from perdure.cli import flows, lanes
+from perdure.cli.following import as_served
+from perdure.cli.process import Exit
+from perdure.cli.screen import Screen
+from perdure.graphs.project import Project
+from perdure.graphs.targets import Target, resolve
+from perdure.replay import page, wording
+from perdure.replay.record import read_file
+
+
+async def history(screen: Screen, thread_id: str, at: str | None) -> int:
+    async with await flows.connect() as client:
+        thread = client.thread(thread_id)
+        found = await (thread.history() if at is None else thread.values(_checkpoint(at)))
+    if screen.as_json:
+        screen.json(found)
+    elif isinstance(found, dict):
+        screen.value(found)
+    else:
+        lanes.history(screen, found)
+    return Exit.DONE
+
+
+async def export(screen: Screen, thread_id: str, output: Path | None) -> int:
+    path = output or Path(re.sub(r"[^\w.-]|^[.-]", "_", thread_id) + ".perdure.gz")
+    async with await flows.connect() as client:
+        await client.thread(thread_id).export(path)
+    if screen.as_json:
+        screen.json({"id": thread_id, "file": str(path)})
+    else:
+        screen.say(
+            f"Wrote {path} ({wording.size(path.stat().st_size)}). It holds the thread's data, unencrypted."
+        )
+        screen.hint("Replay it with", f"perdure replay {shlex.quote(str(path))} --graph FILE.py:graph")
+    return Exit.DONE
+
+
+async def replay(
+    screen: Screen, source: str, spec: str | None, ignore: Sequence[str], execute: bool, html: str | None
+) -> int:
+    if execute:
+        from perdure.replay.comparing import EXECUTE_WARNING
+
+        screen.note(EXECUTE_WARNING, "yellow")
+    if (os.path.exists(source) and not os.path.isdir(source)) or source.endswith(".gz"):
+        record = read_file(Path(source))
+        report = await replay_record(
+            record, _served(_target(record.graph, spec, None, ignore), execute), execute
+        )
+    else:
+        async with await flows.connect() as client:
+            known = await (thread := client.thread(source))._record()
+            await client._backend.warm_up()
+            report = await thread.replay(
+                _served(_target(known.graph, spec, known.source, ignore), execute), execute=execute
+            )
+    _show(screen, report, html)
+    return Exit.DONE if report.agree else Exit.FAILED
+
+
+async def fork(
+    screen: Screen, source_id: str, checkpoint: str, options: dict[str, Any], dry_run: bool, wait: bool
+) -> int:
+    async with await flows.connect() as client:
+        source = client.thread(source_id)
+        if dry_run:
+            ahead = await source._travel.effects_ahead(_checkpoint(checkpoint))
+            lanes.effects_ahead(screen, ahead)
+            return Exit.DONE
+        fork = await source.fork(_checkpoint(checkpoint), **options)
+        return await flows.carry_on(client, fork, screen, wait)
+
+
+def _checkpoint(given: str) -> str | None:
+    return None if given == "latest" else given
+
+
+def _target(name: str, spec: str | None, remembered: str | None, ignore: Sequence[str]) -> Target:
+    if spec is None and remembered:
+        return flows.recalled(remembered).model_copy(update={"name": name})
+    if spec is None and not ((project := Project.here()) and name in project.graphs()):
+        raise Refused(f"Say where the graph {name!r} is, with --graph FILE.py:attr.")
+    return flows.only(resolve([spec or name], ignore)).model_copy(update={"name": name})
+
+
+def _served(target: Target, execute: bool) -> Any:
+    return as_served(target, target.load(), None, lend=execute)
+
+
+def _show(screen: Screen, report: Replay, html: str | None) -> None:
+    if html == "-":
+        screen.raw(page.render(report))
+        return
+    if html is not None:
+        try:
+            Path(html).write_text(page.render(report), encoding="utf-8")
+        except OSError as error:
+            raise Refused(f"Cannot write {html}: {error.strerror}.") from None
+    if screen.as_json:
+        screen.json(report)
+    elif html is None:
+        lanes.replay(screen, report)
+    else:
+        screen.say(f"{wording.verdict(report)} The report is in {html}.")

@@ -1,0 +1,1 @@
+"""A thread's two records, and replaying each beside the other. Private."""

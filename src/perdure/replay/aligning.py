@@ -1,0 +1,148 @@
+"""Laying the two records side by side: which of Temporal's events belong to which checkpoint."""
+
+import json
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from perdure._findings import Change, Step
+from perdure._messages import BUDGET_PREFIX, WAIT_PREFIX
+from perdure.replay.events import Event
+from perdure.replay.record import Record
+from perdure.replay.timeline import Timeline, awaited, is_input, tasks_from
+from perdure.storage import views
+from perdure.storage.records import Saved
+
+
+@dataclass
+class Row:
+    """A step from `parent` to `child`. The first has no parent, and one that is not over has no child."""
+
+    parent: Saved | None
+    child: Saved | None
+    top: Saved | None
+    """Where the top graph's step began."""
+    events: list[Event] = field(default_factory=list)
+    contradiction: str | None = None
+
+    @property
+    def saved(self) -> Saved:
+        saved = self.child or self.parent
+        assert saved is not None
+        return saved
+
+    @property
+    def step(self) -> int:
+        return self.saved.step + (self.child is None)
+
+
+def align(record: Record, timeline: Timeline, events: Sequence[Event]) -> list[Row]:
+    """In the order in which the steps ended, so a subgraph's come before the step that they ran in."""
+    rows, top = [], None
+    for saved in timeline.checkpoints:
+        rows.append(Row(timeline.get(saved.parent), saved, top))
+        top = top if saved.namespace else saved
+    if top is not None:
+        rows.append(Row(top, None, top))
+        _place([row for row in rows if not row.saved.namespace], timeline, events, record.floor or "")
+        _match_answers(record, rows)
+    return rows
+
+
+def _place(rows: list[Row], timeline: Timeline, events: Sequence[Event], floor: str) -> None:
+    """Temporal's activities name the checkpoints that they began and ended at."""
+    at = 0
+    for event in events:
+        began, ended = event.work.get("checkpoint"), event.reply.get("checkpoint")
+        row = rows[at]
+        for named in filter(None, (began, ended)):
+            while at + 1 < len(rows) and rows[at].saved.id <= named:
+                at += 1
+                row = row if began else rows[at - 1]  # a plan belongs to the last step that it closed
+            if named == began:
+                row = _from(rows, at, named)
+            if named > floor and timeline.get(named) is None:
+                gap = next((each for each in rows if each.saved.id > named), rows[-1])
+                gap.contradiction = f"Temporal's history has the checkpoint {named}, which is missing."
+        row.events.append(event)
+        task, parent = event.work.get("task"), timeline.get(began)
+        has_finished = event.outcome in ("done", "next", "completed")
+        if task and parent and has_finished and task not in tasks_from(parent):
+            row.contradiction = (
+                f"Temporal has the task {task} as finished, and the checkpoint lacks its writes."
+            )
+    for row in rows:
+        if row.child and row.child.metadata.get("source", "loop") not in ("input", "loop"):
+            row.contradiction = "This checkpoint was written by something other than the thread's workflow."
+
+
+def _from(rows: list[Row], at: int, checkpoint: str) -> Row:
+    """The row that starts there. It is behind `at` only if the workflow was reset."""
+    while at and rows[at - 1].saved.id > checkpoint:
+        at -= 1
+    return rows[at]
+
+
+def _match_answers(record: Record, rows: Sequence[Row]) -> None:
+    """Each value that a task was resumed with must be an answer that won at that step."""
+    won = defaultdict(list)
+    for asked in record.questions:
+        if asked.answer is not None:
+            won[asked.checkpoint].append(views.comparable(asked.answer))
+    for row in rows:
+        if row.parent and row.top and row.top.id > max(record.forked_at or "", record.floor or ""):
+            for write in (each for each in row.parent.writes if each.channel == "__resume__"):
+                resumed = views.comparable(write.value)
+                if not isinstance(resumed, list) or any(each not in won[row.top.id] for each in resumed):
+                    row.contradiction = "A task was resumed with a value that no accepted answer has."
+
+
+class Describer:
+    def __init__(self, record: Record, timeline: Timeline) -> None:
+        self._timeline = timeline
+        self._answers: defaultdict[str, list[dict[str, Any]]] = defaultdict(list)
+        self._effects: defaultdict[str, list[dict[str, Any]]] = defaultdict(list)
+        for asked in record.questions:
+            if asked.answer is not None and not asked.id.startswith((BUDGET_PREFIX, WAIT_PREFIX)):
+                question = json.loads(asked.value_json)
+                answer = {
+                    "id": asked.id,
+                    "question": question,
+                    "value": views.shown(asked.answer),
+                    "by": asked.by,
+                }
+                self._answers[asked.checkpoint].append(answer)
+        stored = {write.task for saved in record.checkpoints for write in saved.writes}
+        for called in record.effects:
+            task = next((each for each in called.tasks if each in stored), "")
+            self._effects[task].append(called.model_dump(include={"name", "key", "state", "attempts"}))
+
+    def step(self, row: Row, agree: bool, note: str | None) -> Step:
+        is_new_input = row.child is not None and is_input(row.child)
+        tasks, finished = (
+            ({}, set())
+            if is_new_input
+            else (tasks_from(row.parent), row.parent.finished if row.parent else set())
+        )
+        listed = [{"id": id, "node": node, "finished": id in finished} for id, node in tasks.items()]
+        if row.child is None and row.parent:
+            listed += [
+                {"id": None, "node": node, "finished": False}
+                for node in awaited(row.parent)
+                if node not in tasks.values()
+            ]
+        here = [*tasks_from(row.parent), *([""] if row.child is None else [])]
+        changes: list[Change] = self._timeline.changes(row.child) if row.child else []
+        return Step(
+            step=row.step,
+            namespace=row.saved.namespace,
+            checkpoint=row.child.id if row.child else None,
+            agree=agree,
+            events=[event.shown() for event in row.events],
+            tasks=listed,
+            changes=changes,
+            answers=self._answers[row.parent.id] if row.parent else [],
+            effects=[effect for task in here for effect in self._effects[task]],
+            note=note,
+        )

@@ -1,0 +1,208 @@
+"""Both replays of one record, and the verdict."""
+
+import dataclasses
+import tempfile
+import time
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from google.protobuf.message import DecodeError
+from langgraph.store.base import BaseStore
+from temporalio.api.history.v1 import History
+
+from perdure._errors import BadValue, Refused
+from perdure._findings import Divergence, Mechanism, Replay
+from perdure._text import counted
+from perdure.effects.declaration import Declaration
+from perdure.effects.rules import Rules
+from perdure.graphs import credentials
+from perdure.graphs.confining import ConfinedStore
+from perdure.graphs.inputs import Graph
+from perdure.graphs.served import ServedGraph, config_for
+from perdure.replay import temporal
+from perdure.replay.aligning import Describer, Row, align
+from perdure.replay.events import Event, read_events
+from perdure.replay.rebuilding import CheckpointReplay, Differs
+from perdure.replay.record import Record
+from perdure.replay.scratch import ScratchCheckpoints, ScratchShelf, ScratchStore
+from perdure.replay.stage import Stage
+from perdure.replay.timeline import Timeline
+from perdure.storage.artifacts import Shelf
+from perdure.storage.decoding import decode
+from perdure.storage.requests import Options
+from perdure.workflows import PerdureThread
+
+EXECUTE_WARNING = (
+    "--execute runs the nodes again. That repeats model calls, and any side effect that is not declared."
+)
+
+
+async def compare(
+    record: Record,
+    served: ServedGraph,
+    store: BaseStore | None,
+    shelf: Shelf,
+    *,
+    execute: bool,
+    workflow: type = PerdureThread,
+) -> Replay:
+    """`store` and `shelf` are only read."""
+    try:
+        histories = [History.FromString(each) for each in record.histories]
+        options = credentials.in_config(Options(*decode(record.options)), served.rules.credentials)
+    except (BadValue, DecodeError) as error:
+        raise Refused(f"The thread's context, config or history cannot be read: {error}.") from None
+    began = time.perf_counter()
+    mismatch = await temporal.replay(record.thread, histories, workflow) if histories else None
+    events, timeline = read_events(histories, record.sent), Timeline(record.checkpoints)
+    temporals = _temporals_work(record, events, time.perf_counter() - began) if histories else None
+    rows = align(record, timeline, events)
+
+    began = time.perf_counter()
+    async with served.open(record.thread, options, ScratchStore(store)) as graph:
+        with tempfile.TemporaryDirectory(prefix="perdure-replay-") as folder:
+            scratch = ScratchShelf(Path(folder), shelf.cipher, shelf)
+            stage = _stage(record, served, graph, options, store, scratch)
+            replay = CheckpointReplay(stage, timeline, execute)
+            verdicts = [await _verdict(replay, row, mismatch) for row in rows]
+    langgraphs = _langgraphs_work(record, replay, stage, execute, time.perf_counter() - began)
+
+    found = [each for each in verdicts if isinstance(each, Divergence)]
+    if mismatch and not any(each.found_by == "temporal" for each in found):
+        found.append(
+            Divergence(
+                step=rows[-1].step if rows else -1,
+                namespace="",
+                checkpoint="",
+                found_by="temporal",
+                problem=mismatch.problem,
+            )
+        )
+    if not rows and any(event.reply.get("checkpoint") for event in events):
+        found.append(
+            Divergence(
+                step=-1,
+                namespace="",
+                checkpoint="",
+                found_by="both",
+                problem="All its checkpoints are missing.",
+            )
+        )
+    describer = Describer(record, timeline)
+    return Replay(
+        thread=record.thread,
+        graph=record.graph,
+        agree=not found,
+        executed=execute,
+        divergence=next(iter(found), None),
+        temporal=temporals,
+        langgraph=langgraphs,
+        notes=_notes(record, execute),
+        steps=[
+            describer.step(
+                row, not isinstance(each, Divergence), each.problem if isinstance(each, Divergence) else each
+            )
+            for row, each in zip(rows, verdicts, strict=True)
+        ],
+    )
+
+
+def _stage(
+    record: Record, served: ServedGraph, graph: Graph, options: Options, store: BaseStore | None, shelf: Shelf
+) -> Stage:
+    return Stage(
+        record=record,
+        graph=graph,
+        rules=_protecting(served.rules, record),
+        config=config_for(record.thread, options),
+        context=credentials.in_context(options.context, graph.context_schema, served.rules.credentials),
+        saver=ScratchCheckpoints(record.thread, record.checkpoints),
+        store=ConfinedStore(ScratchStore(store if graph.store is None else graph.store)),
+        shelf=shelf,
+    )
+
+
+def _protecting(rules: Rules, record: Record) -> Rules:
+    """What perdure.toml protected when the thread ran must not be called now, even with that file away."""
+    was = {each.name: Declaration(name=each.name) for each in record.effects if each.is_from_file}
+    was = {name: each for name, each in was.items() if name not in rules.nodes and name not in rules.tools}
+    return dataclasses.replace(rules, nodes={**was, **rules.nodes}, tools={**was, **rules.tools})
+
+
+async def _verdict(
+    replay: CheckpointReplay, row: Row, mismatch: temporal.Mismatch | None
+) -> Divergence | str | None:
+    """A divergence, or else a note if there is one."""
+    where: dict[str, Any] = {"namespace": row.saved.namespace, "checkpoint": row.saved.id}
+    try:
+        note = await replay.check(row.parent, row.child, row.top)
+    except Differs as differs:
+        return Divergence(
+            step=row.step - differs.steps_back,
+            **where,
+            found_by="langgraph",
+            problem=differs.problem,
+            diff=differs.diff,
+        )
+    if row.contradiction:
+        return Divergence(step=row.step, **where, found_by="both", problem=row.contradiction)
+    if mismatch and any(each.run == mismatch.run and mismatch.event_id in each.ids for each in row.events):
+        event = f"event {mismatch.event_id} of run {mismatch.run}"
+        problem = f"The workflow's code does not make {event}. {mismatch.problem}"
+        return Divergence(step=row.step, **where, found_by="temporal", problem=problem)
+    return note
+
+
+def _temporals_work(record: Record, events: Sequence[Event], seconds: float) -> Mechanism:
+    kinds = [event.kind for event in events]
+    return Mechanism(
+        ran_again=f"the workflow's code, over {counted(len(record.histories), 'run')}; no node",
+        reused=", ".join(
+            counted(kinds.count(kind), noun)
+            for kind, noun in [("activity", "activity result"), ("signal", "signal"), ("timer", "timer")]
+        ),
+        bytes_read=sum(map(len, record.histories)),
+        seconds=seconds,
+    )
+
+
+def _langgraphs_work(
+    record: Record, replay: CheckpointReplay, stage: Stage, execute: bool, seconds: float
+) -> Mechanism:
+    reducers = f"the reducers of {counted(replay.counts['checkpoints'], 'step')}"
+    if execute:
+        receipts = sum(each.receipts_reused for each in stage.attempts.values())
+        answers = sum(each.answer is not None for each in record.questions)
+        ran, reused = (
+            f"{counted(replay.nodes_run, 'top-level node')}, and {reducers}",
+            f"{counted(answers, 'answer')}, {counted(receipts, 'receipt')}",
+        )
+    else:
+        ran = f"{reducers} and the edges of {counted(replay.counts['routed'], 'task')}; no node"
+        reused = f"the writes of {counted(replay.counts['outputs'], 'task')}"
+    return Mechanism(
+        ran_again=ran,
+        reused=reused,
+        bytes_read=sum(each.size for each in record.checkpoints),
+        seconds=seconds,
+    )
+
+
+def _notes(record: Record, execute: bool) -> list[str]:
+    notes = [EXECUTE_WARNING] if execute else []
+    if not record.histories:
+        notes.append(
+            "Temporal has no history of this thread: it has aged out, or is on another cluster. "
+            "This is the checkpoint half."
+        )
+    elif record.runs_missing:
+        notes.append(
+            f"Temporal's history of {counted(record.runs_missing, 'earlier run')} has aged out. "
+            "Those steps have only the checkpoint half."
+        )
+    if record.forked_at:
+        notes.append(
+            f"It is a fork. The steps up to {record.forked_at} are its source's, and have no events."
+        )
+    return notes

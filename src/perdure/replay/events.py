@@ -1,0 +1,103 @@
+"""Temporal's history, read as a list of activities, signals and timers."""
+
+import json
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import Any
+
+from temporalio.api.history.v1 import History, HistoryEvent
+
+from perdure._text import brief
+
+
+@dataclass
+class Event:
+    run: int
+    kind: str
+    """activity, signal or timer."""
+    name: str
+    ids: list[int]
+    attempts: int | None = None
+    worker: str | None = None
+    outcome: str | None = None
+    request: dict[str, Any] = field(default_factory=dict)
+    reply: dict[str, Any] = field(default_factory=dict)
+
+    @property
+    def work(self) -> dict[str, Any]:
+        return dict(self.request.get("work") or {})
+
+    def shown(self) -> dict[str, Any]:
+        facts = {"attempts": self.attempts, "worker": self.worker} if self.kind == "activity" else {}
+        return {
+            "kind": self.kind,
+            "name": self.name,
+            "run": self.run,
+            "event_ids": self.ids,
+            **facts,
+            "outcome": self.outcome,
+        }
+
+
+def read_events(histories: Sequence[History], sent: Mapping[str, str]) -> list[Event]:
+    """A run that was reset begins with a copy of the old one's events. Those are listed once."""
+    events: list[Event] = []
+    seen: set[tuple[int, int]] = set()
+    for run, history in enumerate(histories, start=1):
+        began = {each.event_id: each.event_time.ToNanoseconds() for each in history.events}
+        for event in list(_of_run(run, history, sent)):
+            if (mark := (event.ids[0], began[event.ids[0]])) not in seen:
+                seen.add(mark)
+                events.append(event)
+    return events
+
+
+def _of_run(run: int, history: History, sent: Mapping[str, str]) -> Iterator[Event]:
+    begun: dict[int, Event] = {}
+    for event in history.events:
+        kind, about = _attributes(event)
+        if kind == "activity_task_scheduled":
+            name = about.activity_type.name
+            begun[event.event_id] = Event(
+                run, "activity", name, [event.event_id], outcome="under way", request=_json(about.input)
+            )
+            yield begun[event.event_id]
+        elif kind == "timer_started":
+            name = str(_json_of(event.user_metadata.summary.data) or "timer")
+            begun[event.event_id] = Event(run, "timer", name, [event.event_id], outcome="set")
+            yield begun[event.event_id]
+        elif kind == "workflow_execution_signaled":
+            body = _json(about.input)
+            told = sent.get(str(body.get("answer_id") or body.get("order_id")), brief(json.dumps(body)))
+            yield Event(run, "signal", about.signal_name, [event.event_id], outcome=told)
+        elif kind == "workflow_execution_cancel_requested":
+            yield Event(run, "signal", "cancel", [event.event_id], outcome="requested")
+        elif kind.startswith("timer_") and (timer := begun.get(about.started_event_id)):
+            timer.ids.append(event.event_id)
+            timer.outcome = kind.removeprefix("timer_")
+        elif kind.startswith("activity_task_") and (activity := begun.get(about.scheduled_event_id)):
+            activity.ids.append(event.event_id)
+            if kind == "activity_task_started":
+                activity.attempts, activity.worker = about.attempt, about.identity
+            else:
+                activity.reply = _json(about.result) if kind == "activity_task_completed" else {}
+                activity.outcome = activity.reply.get("kind") or kind.removeprefix("activity_task_").replace(
+                    "_", " "
+                )
+
+
+def _attributes(event: HistoryEvent) -> tuple[str, Any]:
+    name = event.WhichOneof("attributes") or ""
+    return name.removesuffix("_event_attributes"), getattr(event, name, None)
+
+
+def _json(payloads: Any) -> dict[str, Any]:
+    found = _json_of(payloads.payloads[0].data) if payloads.payloads else None
+    return found if isinstance(found, dict) else {}
+
+
+def _json_of(data: bytes) -> Any:
+    with suppress(RecursionError, ValueError):
+        return json.loads(data)
+    return None

@@ -1,0 +1,144 @@
+"""A replay as one HTML page, with no script. All text goes through `_tag`, which escapes it."""
+
+import html
+from importlib.resources import files
+from typing import Any
+
+from perdure._findings import Change, Divergence, Mechanism, Replay, Step
+from perdure._text import printable
+from perdure.replay import wording
+from perdure.replay.timeline import path_of
+
+_POLICY = "default-src 'none'; style-src 'unsafe-inline'"
+_WIDTH = 2000
+_SHOWN = 6
+"""Changes of a step that are shown before the rest fold away."""
+
+
+class _Markup(str):
+    """Text that is already HTML."""
+
+
+def render(replay: Replay) -> str:
+    style = _Markup(files("perdure.replay").joinpath("page.css").read_text(encoding="utf-8"))
+    with_run = any(event["run"] > 1 for step in replay.steps for event in step.events)
+    first = next((step for step in replay.steps if not step.agree), None)
+    head = [
+        _Markup('<meta charset="utf-8"><meta name="viewport" content="width=device-width, initial-scale=1">'),
+        _Markup(f'<meta http-equiv="Content-Security-Policy" content="{_POLICY}">'),
+        _tag("title", "", f"Replay of {replay.thread}"),
+        _tag("style", "", style),
+    ]
+    body = [
+        _tag("p", "eyebrow", "Perdure replay of thread ", _tag("b", "", replay.thread), f" ({replay.graph})"),
+        _tag("h1", "agree" if replay.agree else "differ", wording.verdict(replay)),
+        *(_tag("p", "note", note) for note in replay.notes),
+        *([_divergence(replay.divergence)] if replay.divergence else []),
+        _tag(
+            "div",
+            "row heads",
+            _mechanism("Temporal", "Replays decisions, and reuses results", replay.temporal),
+            _tag("div", "spine"),
+            _mechanism("LangGraph", "Restores state, and takes each step again", replay.langgraph),
+        ),
+        *(_step(step, with_run, step is first) for step in replay.steps),
+    ]
+    inside = _tag("head", "", *head) + _tag("body", "", _tag("main", "", *body))
+    return f'<!doctype html>\n<html lang="en">{inside}</html>\n'
+
+
+def _divergence(found: Divergence) -> _Markup:
+    by = {
+        "temporal": "Temporal's replay",
+        "langgraph": "LangGraph's replay",
+        "both": "comparing the two records",
+    }
+    diff = [_tag("p", "dim", "Recorded → replayed"), *map(_change, found.diff)] if found.diff else []
+    link = _Markup('<a href="#first">Go to the step</a>')
+    return _tag(
+        "section",
+        "card problem",
+        _tag("h2", "", f"Found by {by[found.found_by]}"),
+        _tag("p", "", found.problem),
+        *diff,
+        link,
+    )
+
+
+def _mechanism(name: str, what: str, did: Mechanism | None) -> _Markup:
+    facts = {"History": "aged out"}
+    if did:
+        facts = {
+            "Ran again": did.ran_again,
+            "Reused": did.reused,
+            "Read": wording.size(did.bytes_read),
+            "Took": f"{did.seconds:.2f} s",
+        }
+    pairs = (part for term, fact in facts.items() for part in (_tag("dt", "", term), _tag("dd", "", fact)))
+    return _tag(
+        "section",
+        f"card {name.lower()}",
+        _tag("h2", "", name),
+        _tag("p", "dim", what),
+        _tag("dl", "", *pairs),
+    )
+
+
+def _step(step: Step, with_run: bool, is_first_to_differ: bool) -> _Markup:
+    changes = [_change(each) for each in step.changes]
+    if len(changes) > _SHOWN:
+        changes[_SHOWN:] = [
+            _tag("details", "", _tag("summary", "", f"{len(changes) - _SHOWN} more"), *changes[_SHOWN:])
+        ]
+    within = f"in {path_of(step.namespace)}: " if step.namespace else ""
+    right = [
+        _tag(
+            "p",
+            "title",
+            _tag("span", "dim", within),
+            _tag("b", "", wording.title(step)),
+            _tag("code", "dim", step.checkpoint or ""),
+        ),
+        *(_tag("p", "mark", wording.answer(each, _WIDTH)) for each in step.answers),
+        *(_tag("p", "mark", wording.effect(each)) for each in step.effects),
+        *changes,
+        *([_tag("p", "dim" if step.agree else "differ", step.note)] if step.note else []),
+    ]
+    left = (
+        _tag("div", "card temporal", *(_event(each, with_run) for each in step.events))
+        if step.events
+        else _tag("div", "")
+    )
+    dot = _tag("span", "dot", str(step.step) if step.agree else f"✗ {step.step}")
+    kind = "row" + (" nested" if step.namespace else "") + ("" if step.agree else " bad")
+    anchor = _Markup('<span id="first"></span>' if is_first_to_differ else "")
+    return _tag("div", kind, left, _tag("div", "spine", anchor, dot), _tag("div", "card langgraph", *right))
+
+
+def _event(event: dict[str, Any], with_run: bool) -> _Markup:
+    attempts = event.get("attempts") or 0
+    return _tag(
+        "p",
+        "event dim" if wording.is_bookkeeping(event) else "event",
+        _tag("code", "ids dim", wording.event_ids(event, with_run)),
+        _tag("b" if event["kind"] == "activity" else "mark", "", wording.event_name(event)),
+        _tag("span", "", event["outcome"] or ""),
+        *([_tag("mark", "", f"attempt {attempts}")] if attempts > 1 else []),
+        *(
+            [_tag("span", "dim", event["worker"])]
+            if event.get("worker") and not wording.is_bookkeeping(event)
+            else []
+        ),
+    )
+
+
+def _change(each: Change) -> _Markup:
+    sign, text = wording.change(each, _WIDTH)
+    return _tag("pre", {"+": "added", "-": "removed", "~": "changed"}[sign], f"{sign} {text}")
+
+
+def _tag(name: str, classes: str, *content: str) -> _Markup:
+    inside = "".join(each if isinstance(each, _Markup) else html.escape(printable(each)) for each in content)
+    return _Markup(
+        f'<{name} class="{classes}">{inside}</{name}>' if classes else f"<{name}>{inside}</{name}>"
+    )

@@ -1,0 +1,298 @@
+"""LangGraph's replay: making each checkpoint again from its parent, and holding it against the record."""
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from langgraph.errors import GraphBubbleUp
+from langgraph.pregel import Pregel
+
+from perdure._errors import BadValue
+from perdure._findings import Change
+from perdure._halts import Halt
+from perdure.effects.scope import Here, Scope, being
+from perdure.graphs import internals
+from perdure.graphs.inputs import Graph, describe
+from perdure.graphs.outline import Outline
+from perdure.graphs.renames import BRANCH
+from perdure.graphs.signature import Signature
+from perdure.replay.diffs import differences
+from perdure.replay.executing import Executor
+from perdure.replay.scratch import restored
+from perdure.replay.stage import Stage
+from perdure.replay.timeline import SENDS, START, Timeline, awaited, is_input, is_state, tasks_from
+from perdure.storage import views
+from perdure.storage.encoding import encode
+from perdure.storage.records import CONTROL, Saved
+
+_Output = Sequence[tuple[str, bytes]]
+
+
+@dataclass
+class Differs(Exception):
+    problem: str
+    diff: list[Change] = field(default_factory=list)
+    steps_back: int = 0
+
+
+@dataclass(frozen=True)
+class _Line:
+    rebuilder: internals.Rebuilder
+    outline: Outline | None
+    """As recorded."""
+
+
+class CheckpointReplay:
+    """Each step starts from its recorded parent, so one difference does not spoil those after it."""
+
+    def __init__(self, stage: Stage, timeline: Timeline, execute: bool) -> None:
+        self._stage, self._timeline = stage, timeline
+        self._executor = Executor(stage) if execute else None
+        self._lines: dict[str, _Line | None] = {}
+        self._executed: str | None = None
+        self._troubles: dict[str, str] = {}
+        self._may_jump: dict[int, bool] = {}
+        self.counts: Counter[str] = Counter()
+
+    @property
+    def nodes_run(self) -> int:
+        return self._executor.nodes_run if self._executor else 0
+
+    async def check(self, parent: Saved | None, child: Saved | None, top: Saved | None) -> str | None:
+        """The step from `parent` to `child`, within the top graph's step from `top`. Raises `Differs`.
+
+        Returns a note if some of it could not be checked.
+        """
+        saved, floor = child or parent, self._stage.record.floor
+        assert saved is not None
+        if floor and (top is None or top.id <= floor):
+            return "Not replayed: it is from before a migration, or before checkpoints were pruned."
+        if child and child.parent and parent is None:
+            raise Differs(f"The checkpoint {child.parent} is missing.", steps_back=1)
+        if child and not child.frame:
+            raise Differs("The checkpoint cannot be read: its bytes are damaged.")
+        if (line := self._line(saved)) is None:
+            return "Not rebuilt: this subgraph cannot be found without running its node."
+        if parent is None:
+            return None
+        try:
+            return await self._step(line, parent, child, top or parent)
+        except BadValue as error:
+            raise Differs(f"The record cannot be read: {error}.") from None
+        except Differs:
+            raise
+        except Exception as error:
+            raise Differs(f"Taking the step again raises {describe(error)}") from error
+
+    async def _step(self, line: _Line, parent: Saved, child: Saved | None, top: Saved) -> str | None:
+        rebuilder, loaded = line.rebuilder, restored(self._stage.record.thread, parent)
+        tasks = rebuilder.open(loaded, child.id if child else None, (child or parent).metadata)
+        if child and is_input(child):
+            fields = getattr(getattr(rebuilder.graph, "builder", None), "channels", {})
+            if fields:
+                rebuilder.carry()
+            lasting = [name for name, channel in fields.items() if "Ephemeral" not in type(channel).__name__]
+            _require_same(child, parent.values, lasting, "New input changed the state that it came to.")
+            return None
+        _require_same_tasks(rebuilder.graph, parent, child, tasks)
+        if child is None:
+            self._require_result(rebuilder, parent)
+            return None
+        outputs: dict[str, tuple[str, list[tuple[str, Any]]]] = {}
+        paths = {write.task: write.path for write in parent.writes}
+        for id, channel, value in loaded.pending_writes or ():
+            outputs.setdefault(id, (paths[id], []))[1].append((channel, value))
+        note = None
+        try:
+            if self._executor:
+                await self._execute(parent, top, tasks)
+            else:
+                await self._route(line, parent, tasks, outputs)
+        except Differs:
+            if not (top.edited or parent.edited or (parent.namespace and child.edited)):
+                raise
+            note = "Its tasks may have run before the state was edited, so they are not compared."
+        rebuilt = rebuilder.apply(tasks, outputs)
+        rebuilt |= {name: value for name, value in rebuilder.deltas().items() if name in child.values}
+        self.counts.update(checkpoints=1, outputs=len(outputs))
+        names = [name for name in rebuilt | child.values if is_state(name)]
+        made = {name: encode(value) for name, value in rebuilt.items()}
+        _require_same(
+            child,
+            made,
+            names,
+            "Its parent and the recorded writes give another state. A reducer has changed, a node changed its "
+            "input in place, or the checkpoint was altered.",
+        )
+        if diff := differences({"next": _routes(child.values.items())}, {"next": _routes(made.items())}):
+            raise Differs("Its parent and the recorded writes lead to other tasks.", diff)
+        return note
+
+    def _require_result(self, rebuilder: internals.Rebuilder, last: Saved) -> None:
+        result = self._stage.record.result
+        if last.namespace or result is None or internals.untracked_fields(rebuilder.graph):
+            return
+        recorded, output = views.comparable(result), rebuilder.output()
+        if last.finished:
+            raise Differs("The thread is completed, but the checkpoint after this one is missing.")
+        if recorded is not None and (
+            diff := differences({"result": recorded}, {"result": views.comparable(encode(output))})
+        ):
+            raise Differs("The last checkpoint does not give the thread's result.", diff)
+
+    async def _execute(self, parent: Saved, top: Saved, tasks: Mapping[str, Any]) -> None:
+        assert self._executor is not None
+        if top.id < (self._stage.record.forked_at or ""):
+            return  # its answers and receipts are with the thread that this one was forked from
+        if self._executed != top.id:
+            if (after := self._timeline.child_of(top)) is None or is_input(after):
+                return  # the task that this subgraph ran in never finished
+            self._executed, self._troubles = top.id, {}
+            self._troubles = await self._executor.run(top, after)
+        again = self._stage.saver.written.get(parent.id, {})
+        for id, name in tasks_from(parent).items():
+            trouble = self._troubles.get(id) or (
+                None if id in again else next(iter(self._troubles.values()), None)
+            )
+            if id in parent.finished and ((trouble and id not in again) or id in self._troubles):
+                raise Differs(f"The node {name!r} does not finish as it did. {trouble}")
+            recorded = [
+                (each.channel, each.value)
+                for each in parent.writes
+                if each.task == id and each.channel not in CONTROL
+            ]
+            if id in again and (diff := differences(_as_update(recorded), _as_update(again[id]))):
+                raise Differs(f"Run again, the node {name!r} writes something else.", diff)
+
+    async def _route(
+        self, line: _Line, parent: Saved, tasks: Mapping[str, Any], outputs: Mapping[str, Any]
+    ) -> None:
+        graph = line.rebuilder.graph
+        if not hasattr(graph, "builder") or internals.untracked_fields(graph):
+            return  # a router may read a value that no checkpoint has
+        failed = {write.task for write in parent.writes if write.channel == "__error_source_node__"}
+        for id, task in tasks.items():
+            if id in failed or id not in outputs:
+                continue
+            writes, scope = outputs[id][1], Scope(self._stage.attempt(1), id, task.name, None, [], set())
+            try:
+                with being(Here(scope)):
+                    routed = await line.rebuilder.route(
+                        task, [write for write in writes if is_state(write[0])]
+                    )
+            except (GraphBubbleUp, Halt):
+                continue  # the router asks, or has an effect of its own
+            self.counts["routed"] += 1
+            then, now = (
+                _routes((channel, encode(value)) for channel, value in each) for each in (writes, routed)
+            )
+            jumps = list((Counter(map(str, then)) - Counter(map(str, now))).elements())
+            if Counter(map(str, now)) - Counter(map(str, then)) or (
+                jumps and not self._could_have_jumped(line, task.name)
+            ):
+                raise Differs(
+                    f"The edges and routers of {task.name!r} now lead elsewhere.",
+                    differences({"next": then}, {"next": now}),
+                )
+
+    def _could_have_jumped(self, line: _Line, name: str) -> bool:
+        """A `Command(goto=...)` and a router's choice look alike in the record."""
+        node = line.rebuilder.graph.nodes[name]
+        if id(node) not in self._may_jump:
+            code, was = Signature(node.bound), line.outline.nodes.get(name) if line.outline else None
+            is_the_users = (
+                code.has_own_code and type(node.bound).__name__ == "RunnableCallable" and not node.subgraphs
+            )
+            may_be_its_own = {"Command", "Send"} & code.names if is_the_users else name != START
+            self._may_jump[id(node)] = bool(may_be_its_own) or (was is not None and was.next == [])
+        return self._may_jump[id(node)]
+
+    def _line(self, saved: Saved) -> _Line | None:
+        if saved.namespace not in self._lines:
+            stage, (graph, outline) = self._stage, self._find(saved)
+            context = internals.coerce_context(stage.graph, stage.context)
+            rebuilder = (
+                None
+                if graph is None
+                else internals.Rebuilder(graph, stage.config, context, stage.store, stage.saver)
+            )
+            self._lines[saved.namespace] = _Line(rebuilder, outline) if rebuilder else None
+        return self._lines[saved.namespace]
+
+    def _find(self, saved: Saved) -> tuple[Graph | None, Outline | None]:
+        graph: Any = self._stage.graph
+        outline = self._stage.record.outline
+        for name in (part.partition(":")[0] for part in saved.namespace.split("|") if part):
+            node, was = graph.nodes.get(name), outline.nodes.get(name) if outline else None
+            inner = [each for each in node.subgraphs if isinstance(each, Pregel)] if node else []
+            if len(inner) != 1 or was is None or was.inner is None:
+                return None, None
+            graph, outline = inner[0], was.inner
+        ran = {
+            name
+            for each in self._timeline.checkpoints
+            if each.namespace == saved.namespace
+            for name in awaited(each)
+        }
+        return (
+            (None, None)
+            if saved.namespace and outline and not ran <= outline.nodes.keys()
+            else (graph, outline)
+        )
+
+
+def _require_same_tasks(graph: Graph, parent: Saved, child: Saved | None, tasks: Mapping[str, Any]) -> None:
+    ran = {id: name for id, name in tasks_from(parent).items() if not name.startswith("(")}
+    recorded, derived = sorted(ran.values()), sorted(task.name for task in tasks.values())
+    if child is None:  # not all of its tasks need have run
+        recorded, derived = sorted(set(awaited(parent))), sorted(set(derived))
+    if (
+        ran.keys() == tasks.keys()
+        if child
+        else ran.keys() <= tasks.keys() and graph.nodes.keys() >= {*recorded}
+    ):
+        return
+    if diff := differences({"tasks": recorded}, {"tasks": derived}):
+        raise Differs("Today's graph has other tasks here than those that were recorded.", diff)
+    raise Differs("Its tasks have other ids: their joins, or the checkpoint, have changed.")
+
+
+def _require_same(child: Saved, made: Mapping[str, bytes], names: Sequence[str], problem: str) -> None:
+    differing = [
+        name for name in names if name not in child.edited and made.get(name) != child.values.get(name)
+    ]
+    sides = (
+        {name: views.comparable(side[name]) for name in differing if name in side}
+        for side in (child.values, made)
+    )
+    if diff := differences(*sides):
+        raise Differs(problem, diff)
+
+
+def _routes(writes: Any) -> list[Any]:
+    """Where these writes, or these channels' values, send the graph."""
+    found: list[Any] = []
+    for channel, value in writes:
+        if channel.startswith(BRANCH):
+            found.append(channel.removeprefix(BRANCH))
+        elif channel == SENDS:
+            sends = views.comparable(value)
+            found += [
+                {"send": each["node"], "arg": each["arg"]}
+                for each in (sends if isinstance(sends, list) else [sends])
+            ]
+    return sorted(found, key=lambda each: each if isinstance(each, str) else "")
+
+
+def _as_update(output: _Output) -> dict[str, Any]:
+    update: dict[str, list[Any]] = {}
+    for channel, value in output:
+        if is_state(channel) or channel == "__return__":
+            update.setdefault(channel.strip("_") if channel == "__return__" else channel, []).append(
+                views.comparable(value)
+            )
+    return {
+        **{name: values[0] if len(values) == 1 else values for name, values in update.items()},
+        "(next)": _routes(output),
+    }

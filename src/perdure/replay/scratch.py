@@ -1,0 +1,180 @@
+"""The scratch copy that a replay runs on. What is written here stays in memory."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, cast
+
+from langchain_core.runnables import RunnableConfig
+from langgraph.checkpoint.base import BaseCheckpointSaver, Checkpoint, CheckpointTuple, DeltaChannelHistory
+from langgraph.store.base import BaseStore, GetOp, ListNamespacesOp, Op, PutOp, Result, SearchOp
+from langgraph.store.memory import InMemoryStore
+
+from perdure._errors import BadValue
+from perdure.storage.artifacts import Shelf
+from perdure.storage.checkpoints import Checkpoints
+from perdure.storage.decoding import decode
+from perdure.storage.encoding import encode
+from perdure.storage.records import CONTROL, Saved
+
+
+def restored(thread_id: str, saved: Saved, *, with_writes: bool = True) -> CheckpointTuple:
+    """Raises `BadValue` if any of it cannot be read."""
+
+    def address(id: str) -> RunnableConfig:
+        return {
+            "configurable": {"thread_id": thread_id, "checkpoint_ns": saved.namespace, "checkpoint_id": id}
+        }
+
+    try:
+        checkpoint = {
+            **decode(saved.frame),
+            "channel_values": {name: decode(v) for name, v in saved.values.items()},
+        }
+        writes = [
+            (w.task, w.channel, decode(w.value))
+            for w in saved.writes
+            if with_writes and w.channel not in CONTROL
+        ]
+    except (TypeError, ValueError):
+        raise BadValue("its bytes are damaged") from None
+    parent = address(saved.parent) if saved.parent else None
+    return CheckpointTuple(
+        address(saved.id), cast(Checkpoint, checkpoint), cast(Any, dict(saved.metadata)), parent, writes
+    )
+
+
+class ScratchCheckpoints(Checkpoints):
+    """The record as it stood when one step began."""
+
+    def __init__(self, thread_id: str, record: Sequence[Saved]) -> None:
+        self._thread_id, self._preloaded = thread_id, []
+        self._by_id = {each.id: each for each in record}
+        self._ids = {(each.namespace, each.step): each.id for each in record}
+        self._lines: defaultdict[str, list[Saved]] = defaultdict(list)
+        for each in record:
+            self._lines[each.namespace].append(each)
+        self.rewind("")
+
+    def rewind(self, to: str) -> None:
+        self._now = to
+        self._made: dict[str, Saved] = {}
+        self.written: defaultdict[str, dict[str, list[tuple[str, bytes]]]] = defaultdict(dict)
+        """Tasks' outputs, by checkpoint and task."""
+
+    def id_for(self, namespace: str, step: int) -> str | None:
+        return self._ids.get((namespace, step))
+
+    def changed_in_place(self, value: object) -> bool:
+        return False
+
+    def get_tuple(self, config: RunnableConfig) -> CheckpointTuple | None:
+        where = config["configurable"]
+        if id := where.get("checkpoint_id"):
+            saved = self._made.get(id) or self._by_id.get(id)
+        else:
+            line = [each for each in self._lines[where.get("checkpoint_ns", "")] if each.id <= self._now]
+            line += [each for each in self._made.values() if each.namespace == where.get("checkpoint_ns", "")]
+            saved = line[-1] if line else None
+        if saved is None:
+            return None
+        found = restored(self._thread_id, saved, with_writes=bool(id))
+        made = [
+            (task, c, decode(v)) for task, writes in self.written.get(saved.id, {}).items() for c, v in writes
+        ]
+        return found._replace(pending_writes=made) if saved.id in self._made else found
+
+    async def aget_tuple(self, config: RunnableConfig) -> CheckpointTuple | None:
+        return self._preloaded.pop() if self._preloaded else self.get_tuple(config)
+
+    def get_delta_channel_history(
+        self, *, config: RunnableConfig, channels: Sequence[str]
+    ) -> Mapping[str, DeltaChannelHistory]:
+        return BaseCheckpointSaver.get_delta_channel_history(self, config=config, channels=channels)
+
+    async def aget_delta_channel_history(
+        self, *, config: RunnableConfig, channels: Sequence[str]
+    ) -> Mapping[str, DeltaChannelHistory]:
+        return self.get_delta_channel_history(config=config, channels=channels)
+
+    def put(
+        self, config: RunnableConfig, checkpoint: Checkpoint, metadata: Any, new_versions: Any
+    ) -> RunnableConfig:
+        where = config["configurable"]
+        self._made[checkpoint["id"]] = Saved(
+            namespace=where.get("checkpoint_ns", ""),
+            id=checkpoint["id"],
+            parent=where.get("checkpoint_id"),
+            metadata=metadata,
+            frame=encode({**checkpoint, "channel_values": {}}),
+            values={name: encode(value) for name, value in checkpoint["channel_values"].items()},
+        )
+        return {"configurable": {**where, "checkpoint_id": checkpoint["id"]}}
+
+    async def aput(
+        self, config: RunnableConfig, checkpoint: Checkpoint, metadata: Any, new_versions: Any
+    ) -> RunnableConfig:
+        return self.put(config, checkpoint, metadata, new_versions)
+
+    def put_writes(
+        self, config: RunnableConfig, writes: Sequence[tuple[str, Any]], task_id: str, task_path: str = ""
+    ) -> None:
+        if output := [(channel, encode(value)) for channel, value in writes if channel not in CONTROL]:
+            self.written[config["configurable"]["checkpoint_id"]][task_id] = output
+
+    async def aput_writes(
+        self, config: RunnableConfig, writes: Sequence[tuple[str, Any]], task_id: str, task_path: str = ""
+    ) -> None:
+        self.put_writes(config, writes, task_id, task_path)
+
+
+class ScratchStore(BaseStore):
+    """Reads what the real store holds today, under the replay's own writes."""
+
+    supports_ttl = True
+
+    def __init__(self, real: BaseStore | None) -> None:
+        self._real, self._own = InMemoryStore() if real is None else real, InMemoryStore()
+        self._touched: set[tuple[tuple[str, ...], str]] = set()
+
+    def batch(self, ops: Iterable[Op]) -> list[Result]:
+        return [
+            self._merged(op, self._real.batch([_quiet(op)])[0] if self._reads_real(op) else None)
+            for op in ops
+        ]
+
+    async def abatch(self, ops: Iterable[Op]) -> list[Result]:
+        return [
+            self._merged(op, (await self._real.abatch([_quiet(op)]))[0] if self._reads_real(op) else None)
+            for op in ops
+        ]
+
+    def _reads_real(self, op: Op) -> bool:
+        return not isinstance(op, PutOp) and not (
+            isinstance(op, GetOp) and (op.namespace, op.key) in self._touched
+        )
+
+    def _merged(self, op: Op, real: Any) -> Any:
+        own: Any = self._own.batch([op])[0]
+        if isinstance(op, PutOp):
+            self._touched.add((op.namespace, op.key))
+        elif isinstance(op, SearchOp):
+            return [*own, *(item for item in real if (item.namespace, item.key) not in self._touched)][
+                : op.limit
+            ]
+        elif isinstance(op, ListNamespacesOp):
+            return sorted({*own, *real})[: op.limit]
+        return own or real
+
+
+def _quiet(op: Op) -> Op:
+    return op._replace(refresh_ttl=False) if isinstance(op, GetOp | SearchOp) else op
+
+
+@dataclass(frozen=True)
+class ScratchShelf(Shelf):
+    real: Shelf
+
+    def find(self, owner: str, sha256: str) -> Path | None:
+        return super().find(owner, sha256) or self.real.find(owner, sha256)

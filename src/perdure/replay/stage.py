@@ -1,0 +1,32 @@
+"""What a replay of the checkpoints runs on: today's graph, the record, and scratch copies of all else."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from langchain_core.runnables import RunnableConfig
+from langgraph.store.base import BaseStore
+
+from perdure.effects.rules import Rules
+from perdure.graphs.inputs import Graph
+from perdure.replay.record import Record
+from perdure.replay.rehearsal import Rehearsal
+from perdure.replay.scratch import ScratchCheckpoints
+from perdure.storage.artifacts import Shelf
+
+
+@dataclass
+class Stage:
+    record: Record
+    graph: Graph
+    rules: Rules
+    config: RunnableConfig
+    context: Any
+    saver: ScratchCheckpoints
+    store: BaseStore
+    shelf: Shelf
+    attempts: dict[int, Rehearsal] = field(default_factory=dict)
+
+    def attempt(self, turn: int) -> Rehearsal:
+        if turn not in self.attempts:
+            self.attempts[turn] = Rehearsal(self.record, turn, self.rules, self.shelf)
+        return self.attempts[turn]
