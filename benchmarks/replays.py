@@ -24,9 +24,10 @@ def failing_once():
         if state["n"] and bugs:
             raise bugs.pop()
 
-    return (
-        counting().add_node(beside).add_conditional_edges("add", lambda s: ["beside"] if s["n"] == 3 else [])
-    )
+    def and_beside(state):
+        return ["beside"] if state["n"] == 3 else []
+
+    return counting().add_node(beside).add_conditional_edges("add", and_beside)
 
 
 def experiments():

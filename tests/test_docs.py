@@ -15,10 +15,11 @@ def blocks(page, language):
 def test_the_readmes_commands_and_program_run(shell):
     (shell.folder / "examples").symlink_to(ROOT / "examples")
     lines = "".join(blocks("README.md", "sh")).splitlines()
-    run, status, answer = [shlex.split(line, comments=True)[3:] for line in lines if " t1" in line]
+    run, status, answer, replay = [shlex.split(line, comments=True)[3:] for line in lines if " t1" in line]
     shell.perdure(*run, exits=3)
     question = re.search(r"answer t1 (\w+)", shell.perdure(*status).stdout)[1]
     assert '"ticket"' in shell.perdure(*[word.replace("INTERRUPT_ID", question) for word in answer]).stdout
+    assert "The two replays agree" in shell.perdure(*replay).stdout
 
     shell.write("program.py", blocks("README.md", "python")[0])
     assert "'approved': True" in shell.run(sys.executable, "program.py").stdout

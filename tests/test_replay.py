@@ -55,9 +55,9 @@ async def test_the_records_are_aligned_step_by_step_and_the_thread_is_left_as_it
         (e["kind"], e["name"], e["outcome"]) for e in asking.events if not e["name"].startswith("perdure.")
     ]
     assert shown == [
-        ("activity", "ask", "stopped"),
+        ("activity", "ask", "stopped to wait"),
         ("signal", "answer", '"ada", accepted'),
-        ("activity", "ask", "next"),
+        ("activity", "ask", "done"),
     ]
     assert [(each["value"], each["by"]) for each in asking.answers] == [("ada", "bo")]
     assert (paying.step, paying.tasks[0]["node"], paying.effects[0]["key"]) == (2, "pay", bank.keys[0])

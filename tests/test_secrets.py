@@ -53,7 +53,7 @@ async def test_with_a_key_no_value_is_stored_in_the_clear(harness, key):
 
 
 async def test_a_key_can_be_added_and_rotated_and_a_process_without_it_is_turned_away(harness):
-    graph = node(lambda _: {"log": [interrupt(1), interrupt(2)]})
+    graph = in_turn(*((name, lambda _: {"log": [interrupt(1)]}) for name in "ab"))
     async with harness.serve({"g": graph}) as client:
         id = (await asked(client, {"value": 0}))[0].id
     for harness.encryption_key in (OLD, f"{NEW},{OLD}"):

@@ -1,9 +1,13 @@
 """The stock `temporal` CLI is a full client."""
 
+import asyncio
 import json
 
 import pytest
+from langgraph.types import interrupt
 
+from tests.support.bank import Bank
+from tests.support.graphs import asked, in_state, in_turn, signal
 from tests.support.shell import TICKET, eventually
 
 PAUSING = """
@@ -100,3 +104,48 @@ def test_a_bad_start_fails_with_the_reason_and_makes_no_thread(shell, stock):
     ]:
         assert told in stock.start(request, "execute", exits=1).stdout
     assert shell.json("list") == []
+
+
+async def test_an_ended_thread_gets_a_turn_a_retry_and_a_compensation_from_a_start(perdure_harness, shell):
+    undone, bugs = [], [ValueError()]
+    bank = Bank(compensate=lambda receipt: undone.append(receipt))
+
+    def work(state):
+        if state["value"] == "buggy" and bugs:
+            raise bugs.pop()
+        return {"log": [bank.pay(state["value"])]}
+
+    async def execute(id, given, exits=0):
+        flags = ["--type", "PerdureThread", "--task-queue", perdure_harness.task_queue, "-w", id]
+        command = ["workflow", "execute", *flags, "--input", json.dumps(given)]
+        return (await asyncio.to_thread(shell.temporal, *command, exits=exits)).stdout
+
+    shell.variables = perdure_harness.environ
+    async with perdure_harness.serve({"g": in_turn(work)}) as client:
+        await (thread := await client.start("g", {"value": "ada"})).result()
+        assert "Only a failed or cancelled" in await execute(thread.id, {"retry": {}}, exits=1)
+        await execute(thread.id, {"send": {"input": {"value": "buggy"}}}, exits=1)
+        assert "paid buggy #2" in await execute(thread.id, {"retry": {}})
+        assert "Compensated: pay (2 times)" in await execute(thread.id, {"compensate": {}})
+    assert undone == ["paid buggy #2", "paid ada #1"]
+
+
+async def test_a_malformed_order_is_refused_and_audited_and_the_thread_stays_healthy(perdure_harness):
+    bodies = [
+        [],
+        "text",
+        {"x": 1},
+        {"by": 5},
+        {"values": 1, "input": None, "name": 1},
+        {"budget": {"steps": "a"}},
+    ]
+    bodies += [{"deadline": {}}, {"reason": []}, {"input": {}, "if_busy": []}, {"name": "a\0"}, {"budget": 1}]
+    names = ["pause", "cancel", "update", "send", "callback", "budget", "deadline"]
+    async with perdure_harness.serve({"g": in_turn(("ask", lambda _: {"value": interrupt(1)}))}) as client:
+        thread, question = await asked(client)
+        for name in names:
+            for body in bodies:
+                await signal(client, thread.id, name, body)
+        await signal(client, thread.id, "answer", {"interrupt_id": question.id, "value": "yes"})
+        assert (await in_state(thread, "completed")).result["value"] == "yes"
+        assert [each.event for each in await thread.audit()].count("refused") == len(names) * len(bodies)

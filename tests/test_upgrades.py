@@ -1,6 +1,7 @@
 """Threads that outlive their code. `test_deploying` has the same in separate processes."""
 
 import operator
+import sys
 import uuid
 from contextlib import contextmanager
 from typing import Annotated
@@ -16,6 +17,7 @@ import perdure
 from perdure import Migration
 from tests.support.bank import Bank
 from tests.support.graphs import Bag, asked, configure, in_state, in_turn, node
+from tests.support.shell import ROOT
 from tests.test_pausing import Deltas
 
 
@@ -299,3 +301,24 @@ async def test_a_transform_is_tried_dry_and_then_applied_once(harness):
         assert await client.migrate("g", new, migration) == [finding]
         assert await thread.result() == {"cents": 250, "log": ["a", "migrated", "yes", "z"]}
         assert [each.verdict for each in await client.migrate("g", new, migration)] == ["unchanged"]
+
+
+VERSIONS = """
+from examples import report, support, ticket
+from perdure.graphs.outlining import outline_of
+from tests.graphs import reference, traps
+
+cases = (reference.CASES | traps.CASES).values()
+for graph in [report.graph, support.graph, ticket.graph, *(case["factory"]() for case in cases)]:
+    print(outline_of(graph.compile() if hasattr(graph, "compile") else graph).version)
+"""
+
+
+def test_the_same_code_has_the_same_version_in_every_process(shell):
+    def versions(seed):
+        shell.variables = {"PYTHONHASHSEED": seed}
+        return shell.run(sys.executable, "-c", VERSIONS, cwd=ROOT).stdout.split()
+
+    first = versions("1")
+    assert first == versions("2")
+    assert len(set(first)) > 70

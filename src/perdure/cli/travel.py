@@ -4,11 +4,13 @@ import os
 import re
 import shlex
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from perdure._errors import Refused
 from perdure._findings import Replay
+from perdure._text import brief
 from perdure._travel import replay_record
 from perdure.cli import flows, lanes
 from perdure.cli.following import as_served
@@ -18,6 +20,7 @@ from perdure.graphs.project import Project
 from perdure.graphs.targets import Target, resolve
 from perdure.replay import page, wording
 from perdure.replay.record import read_file
+from perdure.storage import threads
 
 
 async def history(screen: Screen, thread_id: str, at: str | None) -> int:
@@ -54,7 +57,7 @@ async def replay(
         from perdure.replay.comparing import EXECUTE_WARNING
 
         screen.note(EXECUTE_WARNING, "yellow")
-    if (os.path.exists(source) and not os.path.isdir(source)) or source.endswith(".gz"):
+    if await _is_a_file(source):
         record = read_file(Path(source))
         report = await replay_record(
             record, _served(_target(record.graph, spec, None, ignore), execute), execute
@@ -81,6 +84,17 @@ async def fork(
             return Exit.DONE
         fork = await source.fork(_checkpoint(checkpoint), **options)
         return await flows.carry_on(client, fork, screen, wait)
+
+
+async def _is_a_file(source: str) -> bool:
+    """A thread may have the name of some other file that happens to be here."""
+    if source.endswith(".gz") or not os.path.isfile(source):
+        return source.endswith(".gz")
+    with suppress(OSError), open(source, "rb") as file:
+        if file.read(11).startswith((b"\x1f\x8b", b'{"format": ')):
+            return True
+    async with await flows.connect() as client:
+        return await client._database.read(lambda session: threads.find(session, brief(source))) is None
 
 
 def _checkpoint(given: str) -> str | None:

@@ -10,6 +10,8 @@ from temporalio.api.history.v1 import History, HistoryEvent
 
 from perdure._text import brief
 
+_PLAINLY = {"next": "done", "completed": "done", "stopped": "stopped to wait", "again": "to run again"}
+
 
 @dataclass
 class Event:
@@ -36,7 +38,7 @@ class Event:
             "run": self.run,
             "event_ids": self.ids,
             **facts,
-            "outcome": self.outcome,
+            "outcome": _PLAINLY.get(self.outcome or "", self.outcome),
         }
 
 

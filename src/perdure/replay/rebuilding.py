@@ -122,8 +122,8 @@ class CheckpointReplay:
             child,
             made,
             names,
-            "Its parent and the recorded writes give another state. A reducer has changed, a node changed its "
-            "input in place, or the checkpoint was altered.",
+            "Its parent and the recorded writes give another state. A reducer has changed, a node changed "
+            "its input in place, or the checkpoint was altered.",
         )
         if diff := differences({"next": _routes(child.values.items())}, {"next": _routes(made.items())}):
             raise Differs("Its parent and the recorded writes lead to other tasks.", diff)

@@ -189,6 +189,9 @@ class Checkpoints(BaseCheckpointSaver[str]):
             name: _Boxed(v) if _spoils_as_json(v) or (hide and isinstance(v, str | int | float)) else v
             for name, v in values.items()
         }
+        if hide:  # one that was stored in the clear before has no blob yet, though its version is not new
+            plain = [name for name, value in boxed["channel_values"].items() if type(value) is _Boxed]
+            versions = {**{n: v for n, v in checkpoint["channel_versions"].items() if n in plain}, **versions}
         offered = get_checkpoint_metadata({} if hide else config, metadata)
         labels: Any = {k: v for k, v in offered.items() if _is_label(k, v)}
         parent = _address(config, config["configurable"].get("checkpoint_id"))
