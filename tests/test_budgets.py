@@ -2,6 +2,8 @@
 
 import pytest
 from langchain.agents import create_agent
+from langchain_core.messages import AIMessageChunk
+from langchain_core.outputs import ChatGenerationChunk
 from langchain_core.tools import tool
 from langgraph.config import get_store
 from langgraph.graph import START, StateGraph
@@ -192,3 +194,23 @@ async def test_an_agent_sees_only_its_own_store_namespaces(perdure_harness, own_
 def test_a_bad_budget_is_refused(limits):
     with pytest.raises(perdure.Refused, match="0 or more"):
         Budget(**limits)
+
+
+async def test_streamed_and_batched_calls_count_once_each(perdure_harness):
+    class Streaming(Chat):
+        def _stream(self, messages, stop=None, run_manager=None, **kwargs):
+            usage = {"input_tokens": 5, "output_tokens": 6, "total_tokens": 11}
+            yield ChatGenerationChunk(message=AIMessageChunk("a"))
+            yield ChatGenerationChunk(message=AIMessageChunk("b", usage_metadata=usage))
+
+    async def calls(state):
+        return {
+            "value": len([each async for each in Streaming().astream("x")] + await Chat().abatch(["a", "b"]))
+        }
+
+    graph = in_turn(
+        calls, ("sync", lambda _: {"value": len([*Streaming().stream("x"), *Chat().batch(["a"])])})
+    )
+    async with perdure_harness.serve({"g": graph}) as client:
+        await (thread := await client.start("g", {})).result()
+        assert await spent(thread, "tokens") == 2 * 11 + 3 * 100

@@ -174,3 +174,8 @@ async def test_a_node_gets_its_compensation_from_the_file_and_an_undone_business
         await first.wait()
         assert UNDONE.pop() == {"log": ["booked"]}
         assert "then undone" in (await (await client.start("g", {"value": 1})).wait()).reason
+
+
+def test_a_compensation_that_cannot_take_the_receipt_is_refused_when_it_is_declared():
+    with pytest.raises(perdure.Refused, match="takes the receipt"):
+        Bank(compensate=lambda: None)

@@ -169,3 +169,20 @@ async def test_the_queue_waits_for_a_failed_turn_and_is_dropped_by_a_cancel(perd
         [question] = (await thread.wait()).interrupts
         await thread.answer(question.id, "d")
         assert await thread.result() == {"value": 4, "log": ["a", "d"]}
+
+
+@pytest.mark.parametrize("policy", ["enqueue", "interrupt"])
+async def test_turns_that_race_with_the_end_of_others_each_arrive_once_and_in_order(harness, policy):
+    async with harness.serve({"g": node(lambda _: {})}) as client:
+        thread = await client.start("g", {"log": ["first"]})
+
+        async def sender(name):
+            return {
+                await thread.send({"log": [f"{name}{n}"]}, if_busy=policy): f"{name}{n}" for n in range(4)
+            }
+
+        sent = {
+            turn: text for each in await asyncio.gather(*map(sender, "abc")) for turn, text in each.items()
+        }
+        assert (await thread.result())["log"] == ["first", *(sent[turn] for turn in range(2, 14))]
+        assert (await thread.replay()).divergence is None

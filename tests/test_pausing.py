@@ -13,6 +13,7 @@ from pydantic import BaseModel, Field
 from typing_extensions import TypedDict
 
 import perdure
+from tests.graphs.counting import counting
 from tests.support.bank import Bank
 from tests.support.chat import Chat, Gate, says, texts
 from tests.support.graphs import asked, at_once, in_state, in_turn, node, signal, until
@@ -232,3 +233,20 @@ async def test_an_edit_to_a_delta_channel_lasts_and_can_mend_a_failed_thread(har
         for refused in (thread.pause(), thread.update({"log": []}), thread.resume()):
             with pytest.raises(perdure.Refused, match="completed"):
                 await refused
+
+
+async def test_pausing_and_resuming_at_any_moment_loses_no_step(perdure_harness):
+    gate = Gate()
+
+    async def hold(state):
+        await gate()
+
+    gated = counting(limit=40).add_node(hold).add_edge("double", "hold")
+    async with perdure_harness.serve({"g": gated}) as client:
+        thread = await client.start("g", {"n": 0}, config={"recursion_limit": 99})
+        for waits in [False, True] * 4:
+            await thread.pause()
+            assert not waits or (await thread.wait()).state == "paused"
+            await thread.resume()
+        gate.is_open = True
+        assert await thread.result() == {"n": 80, "log": [f"add {n}" for n in range(40)]}

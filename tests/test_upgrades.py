@@ -309,7 +309,7 @@ from perdure.graphs.outlining import outline_of
 from tests.graphs import reference, traps
 
 cases = (reference.CASES | traps.CASES).values()
-for graph in [report.graph, support.graph, ticket.graph, *(case["factory"]() for case in cases)]:
+for graph in [report.graph, support.agent, ticket.graph, *(case["factory"]() for case in cases)]:
     print(outline_of(graph.compile() if hasattr(graph, "compile") else graph).version)
 """
 

@@ -1,5 +1,6 @@
 """What a user declares about an effect, and what its lookup can say."""
 
+import inspect
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -58,7 +59,7 @@ class Declaration:
             )
         if self.lookup is not None and not callable(self.lookup):
             raise Refused(f"The lookup of effect {self.name!r} must be a function that takes the key.")
-        if self.compensate is not None and not callable(self.compensate):
+        if self.compensate is not None and not _takes_an_argument(self.compensate):
             raise Refused(
                 f"The compensation of effect {self.name!r} must be a function that takes the receipt."
             )
@@ -80,3 +81,11 @@ class Declaration:
                 f"The {what} of effect {self.name!r} cannot be made from its arguments "
                 f"({', '.join(arguments)}): {error!r}."
             ) from None
+
+
+def _takes_an_argument(function: Any) -> bool:
+    try:
+        inspect.signature(function).bind_partial(None)
+    except (TypeError, ValueError):
+        return False
+    return True

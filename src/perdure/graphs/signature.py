@@ -20,14 +20,16 @@ _MOST_OBJECTS = 5000
 
 class Signature:
     def __init__(self, node: Any) -> None:
-        self._hash, self._seen = hashlib.sha256(), dict[int, Any]()
+        self._seen: dict[int, Any] = {}
+        self._parts: set[bytes] = set()
+        """Unordered, because frameworks fill some of their dicts from sets."""
         self.questions: list[str] = []
         """A hash of each `interrupt(...)` in the source, in order."""
         self.has_own_code = False
         self.names: set[str] = set()
         """All that the user's functions refer to."""
         self._visit(node, None, 0)
-        self.digest = self._hash.hexdigest()
+        self.digest = hashlib.sha256(repr(sorted(self._parts)).encode()).hexdigest()
 
     def _visit(self, found: Any, home: str | None, depth: int) -> None:
         """`home` is the package of the user's function that led here, if one did."""
@@ -44,7 +46,7 @@ class Signature:
         elif cls in (list, tuple, dict):  # their plain contents may change as the program runs
             pairs = list(found.items() if cls is dict else enumerate(found))[:200]
             parts = {key: item for key, item in pairs if callable(item) or _is_a_frameworks(item)}
-            self._constants(list(parts))
+            self._constants(sorted(key for key in parts if isinstance(key, str)))
             within = list(parts.values())
         elif issubclass(cls, ModuleType | type):
             if self._note_file(found.__name__ if issubclass(cls, ModuleType) else found.__module__, home):
@@ -66,7 +68,7 @@ class Signature:
         codes = list(_nested(function.__code__))
         names = list(dict.fromkeys(name for code in codes for name in code.co_names))
         for code in codes:
-            self._hash.update(code.co_code)
+            self._parts.add(code.co_code)
             self._constants(code.co_consts)
         self._constants((function.__qualname__, *names))
         self.has_own_code = True
@@ -91,12 +93,12 @@ class Signature:
 
     def _constants(self, values: Any) -> list[Any]:
         """Hashes those that are plain, and returns the others."""
-        self._hash.update(ascii([each for each in values if _is_plain(each)]).encode())
+        self._parts.add(ascii([each for each in values if _is_plain(each)]).encode())
         return [each for each in values if not _is_plain(each)]
 
     def _note_file(self, module: str, home: str | None) -> bool:
         if is_own := _is_own(module, home):
-            self._hash.update(_read(getattr(sys.modules.get(module), "__file__", None))[0])
+            self._parts.add(_read(getattr(sys.modules.get(module), "__file__", None))[0])
         return is_own
 
 
