@@ -14,7 +14,16 @@ from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
 _FRAMEWORKS = ("langgraph", "langchain", "deepagents")
-_LIBRARIES = ("perdure", "pydantic", "pydantic_core", "typing_extensions")
+_LIBRARIES = (
+    "anthropic",
+    "httpx",
+    "langsmith",
+    "openai",
+    "perdure",
+    "pydantic",
+    "pydantic_core",
+    "typing_extensions",
+)
 _MOST_OBJECTS = 5000
 
 
@@ -79,6 +88,8 @@ class Signature:
                 text for line, text in _questions(function.__code__.co_filename) if line in lines
             ]
         named = [function.__globals__[name] for name in names if name in function.__globals__]
+        if _is_installed(module):  # its file is hashed, and a library's globals may differ between processes
+            named = [each for each in named if not _is_plain(each)]
         members = [
             vars(each)[name]
             for each in named
@@ -107,8 +118,12 @@ def _is_own(module: str, home: str | None) -> bool:
     package = _package(module)
     if package.startswith(_FRAMEWORKS) or package in _LIBRARIES or package in sys.stdlib_module_names:
         return False
+    return home in (None, package) or not _is_installed(module)
+
+
+def _is_installed(module: str) -> bool:
     file = getattr(sys.modules.get(module), "__file__", None) or ""
-    return home in (None, package) or not {"site-packages", "dist-packages"}.intersection(Path(file).parts)
+    return not {"site-packages", "dist-packages"}.isdisjoint(Path(file).parts)
 
 
 def _is_a_frameworks(value: Any) -> bool:
