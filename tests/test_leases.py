@@ -140,7 +140,7 @@ class World(RuleBasedStateMachine):
         self.now, self.claims, self.ended = 0.0, [], set()
         self.business_key = uuid.uuid4().hex
         self.acted, self.first_receipts, self.ids = {}, {}, {}
-        self.permitted = []
+        self.permitted, self.doubted_at = [], {}
 
     def is_good(self, lease):
         """The model of a lease."""
@@ -186,6 +186,8 @@ class World(RuleBasedStateMachine):
         except Halt as halt:
             assert isinstance(halt, LeaseLost) != self.is_good(attempt.lease)
             return multiple()
+        finally:
+            self.note_doubts()
         assert self.is_good(attempt.lease)
         self.ids[call._intent.key] = call._intent.id
         if isinstance(step, Done):
@@ -194,13 +196,33 @@ class World(RuleBasedStateMachine):
         self.permitted.append(permit := {"call": call, "send": step, "attempt": attempt})
         return multiple(permit)
 
+    @rule(attempt=attempts, shared=st.booleans(), frozen_for=st.sampled_from([0, 1, SETTLE]))
+    def freeze_before_the_send(self, attempt, shared, frozen_for):
+        """Its successor makes the same call, twice. Then whatever was permitted reaches the service."""
+        permits = list(self.call(attempt, shared, True).values)
+        for permit in permits[:1]:
+            permits += self.take_over(permit).values
+            self.now += frozen_for
+            permits += self.take_over(permit, attempts_later=2).values
+        for permit in permits:
+            self.send(permit, reaches=True)
+
+    def take_over(self, permit, attempts_later=1):
+        lease = permit["attempt"].lease
+        thread = [each.id for each in self.threads].index(lease.thread_id)
+        activity, number = (lease.token.activity - lease.slot) // 3, lease.token.attempt + attempts_later
+        successors = self.claim(thread, lease.slot, activity, number).values
+        return (
+            self.call(successors[0], permit["send"].key == self.business_key, True)
+            if successors
+            else multiple()
+        )
+
     @rule(target=replies, permit=consumes(permits), reaches=st.booleans())
     def send(self, permit, reaches):
         """The service acts, or the request is lost. It keeps the one promise that `settle` asks for."""
         key = permit["send"].key
-        entry = self.entry(key)
-        in_time = entry.sends == permit["send"].number and entry.phase == "sent"
-        if reaches and in_time and (entry.doubted_at is None or self.now < entry.doubted_at + SETTLE):
+        if reaches and self.now < self.doubted_at.get((key, permit["send"].number), self.now) + SETTLE:
             self.acted.setdefault(key, []).append(receipt := uuid.uuid4().hex)
             return multiple((permit, receipt))
         return multiple((permit, None))
@@ -226,6 +248,13 @@ class World(RuleBasedStateMachine):
             execution = Execution(thread=self.threads[0].id, number=1)
             self.database.write_sync(lambda session: threads.end(session, execution, State.CANCELLED, None))
             self.ended.add(execution.thread)
+
+    def note_doubts(self):
+        """A send's settle window starts when it is first found to have no good lease."""
+        for permit in self.permitted:
+            key, number = permit["send"].key, permit["send"].number
+            if (entry := self.entry(key)).doubted_at is not None or entry.sends > number:
+                self.doubted_at.setdefault((key, number), self.now)
 
     def entry(self, key):
         return self.database.read_sync(lambda session: ledger.find(session, self.ids[key]))
