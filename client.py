@@ -32,6 +32,7 @@ from perdure._status import ENDED, AuditEntry, Effect, Pruned, State, Status, Us
 from perdure._temporal.connection import configured_target
 from perdure._travel import Travel
 from perdure._upkeep import Upkeep
+from perdure.graphs import outline
 from perdure.replay.record import write_file
 from perdure.storage import answers, catalogue, questions, threads
 from perdure.storage.answers import Answer
@@ -327,6 +328,10 @@ class Thread:
 
     async def set_budget(self, budget: Budget, *, agent: str | None = None, by: str | None = None) -> None:
         """Set these limits, and leave the others. A thread that they had blocked goes on."""
+        version, agents = (await self._record()).version, {each.agent for each in await self.usage()}
+        known = await self._database.read(lambda session: outline.load(session, version))
+        if agent not in agents and known and agent not in known.names:
+            raise Refused(f"The graph has no node {agent!r}, so there is no such agent.")
         await self._delivery.order("budget", {"budget": budget, "agent": agent}, by)
 
     async def set_deadline(self, deadline: Duration | datetime | None, *, by: str | None = None) -> None:

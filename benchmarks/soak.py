@@ -85,13 +85,16 @@ async def sabotage(shell, workers, wanted, dice):
 
 
 def delays(faults):
-    """For each task that a fault cut short: the seconds until its node was entered again."""
+    """For each task that a fault cut short: the seconds until its node was entered again, and whether
+    another worker was frozen meanwhile, whose open poll can catch the next attempt."""
     found = defaultdict(list)
     for entries in Service.entries.values():
         for (began, pid), (again, _) in itertools.pairwise(entries[:2]):
             struck = [(at, kind) for at, victim, kind in faults if victim == pid and began - 0.5 < at < again]
             if struck:
-                found[struck[0][1]].append(again - struck[0][0])
+                at, kind = struck[0]
+                also_frozen = any(at < then < again and what == "freeze" for then, _, what in faults)
+                found[kind].append((again - at, also_frozen))
     return found
 
 
@@ -123,11 +126,13 @@ async def soak(shell, options):
     print(f"Effects: {len(filed)}, doubled {doubled}, lost {lost}")
     print(f"Reconciled: {dict(Counter(each.note for each in effects if each.note))}")
     print(f"Sent again: {sum(each.attempts > 1 for each in effects)}")
-    for kind, seconds in sorted(delays(faults).items()):
+    for kind, found in sorted(delays(faults).items()):
+        seconds, late = [each for each, _ in found], [frozen for each, frozen in found if each > LEASE + 2]
         within = sum(each <= LEASE + 2 for each in seconds)
         print(
             f"Resumed after a {kind}: median {statistics.median(seconds):.1f} s, "
-            f"longest {max(seconds):.1f} s, {within} of {len(seconds)} within the lease plus 2 s"
+            f"longest {max(seconds):.1f} s, {within} of {len(seconds)} within the lease plus 2 s; "
+            f"another worker froze during {sum(late)} of the other {len(late)}"
         )
     return not doubled and not lost and set(states) == {"finished"}
 

@@ -143,6 +143,8 @@ async def test_each_agent_has_its_own_budget(perdure_harness):
     async with perdure_harness.serve({"g": graph}) as client:
         thread = await client.start("g", {})
         assert "agent 'junior' is spent: 200 of 200 tokens" in (await thread.wait()).reason
+        with pytest.raises(perdure.Refused, match="no node 'junoir'"):
+            await thread.set_budget(Budget(tokens=300), agent="junoir")
         await thread.set_budget(Budget(tokens=300), agent="junior")
         await thread.result()
         assert (await spent(thread, "tokens"), await spent(thread, "tokens", "junior")) == (600, 300)

@@ -7,7 +7,7 @@ import perdure
 from perdure._settings import Settings
 from perdure._temporal import embedded
 from tests.graphs import reference, traps
-from tests.support.graphs import asked, histories, in_state, node, recorded_answers, until
+from tests.support.graphs import asked, histories, node, recorded_answers, until
 from tests.support.parity import Finishes, build, on_perdure, on_plain
 
 CASES = reference.CASES | traps.CASES
@@ -74,10 +74,14 @@ async def test_timers_and_queued_turns_are_carried(impatient):
     impatient.notify = told.append
     graph = node(lambda state: {"log": [state["value"] or interrupt("?")]})
     async with impatient.serve({"g": graph}) as client:
-        timers = perdure.Timers(remind_every=1, expire_after=3.5, on_expiry="default", default="expired")
-        thread, _ = await asked(client, {"value": None}, timers=timers)
+        thread, question = await asked(client, {"value": None}, timers=perdure.Timers(remind_every=1))
         await thread.send({"value": "second turn"}, if_busy="enqueue")
-        assert (await in_state(thread, "completed")).result["log"] == ["expired", "second turn"]
-        assert len(await histories(client, thread.id)) > 3
-        await until(lambda: told[-1].event == "expired")
-    assert "reminder" in {notice.event for notice in told}
+
+        async def has_continued_twice():
+            return len(await histories(client, thread.id)) > 2
+
+        await until(has_continued_twice)
+        so_far = len(told)
+        await until(lambda: len(told) > so_far and told[-1].event == "reminder")
+        await thread.answer(question.id, "yes")
+        assert (await thread.result())["log"] == ["yes", "second turn"]

@@ -10,6 +10,7 @@ from langgraph.func import entrypoint
 from langgraph.graph import START, MessagesState, StateGraph
 from langgraph.prebuilt import ToolNode, tools_condition
 from langgraph.types import interrupt
+from pydantic import BaseModel, Field
 
 import perdure
 from tests.support.bank import Bank
@@ -186,3 +187,17 @@ async def test_turns_that_race_with_the_end_of_others_each_arrive_once_and_in_or
         }
         assert (await thread.result())["log"] == ["first", *(sent[turn] for turn in range(2, 14))]
         assert (await thread.replay()).divergence is None
+
+
+async def test_a_turn_that_does_not_fit_fails_alone_and_leaves_the_state_whole(perdure_harness):
+    class Order(BaseModel):
+        customer: str
+        count: int = Field(ge=0)
+
+    graph = in_turn(("double", lambda state: {"count": state.count * 2}), schema=Order)
+    async with perdure_harness.serve({"g": graph}) as client:
+        await (thread := await client.start("g", {"customer": "ada", "count": 1})).result()
+        await thread.send({"count": -1})
+        assert "count: Input should be greater" in (await thread.wait()).reason
+        await thread.send({"count": 5})
+        assert await thread.result() == {"customer": "ada", "count": 10}

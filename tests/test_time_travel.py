@@ -240,3 +240,17 @@ async def test_the_stock_cli_resets_a_failed_thread_into_a_retry(perdure_harness
             "fixed",
         )
         assert (await in_state(thread, "completed")).result == {"log": ["paid ada #1"]}
+
+
+async def test_a_fork_from_a_node_that_has_since_gone_blocks_and_can_be_migrated(perdure_harness):
+    def build(name):
+        return in_turn((name, lambda _: {"log": [name]}), ("ask", lambda _: {"value": interrupt(1)}))
+
+    async with perdure_harness.serve({"g": build("old")}) as client:
+        thread, question = await asked(client)
+    async with perdure_harness.serve({"g": build("new")}) as client:
+        await (thread := client.thread(thread.id)).answer(question.id, 1)
+        await thread.result()
+        assert "no longer has the node 'old'" in (await (fork := await thread.fork(0)).wait()).reason
+        await client.migrate("g", build("new"), perdure.Migration(name="m", rename_nodes={"old": "new"}))
+        assert ((await fork.wait()).state, (await fork.values())["log"]) == ("waiting", ["new"])

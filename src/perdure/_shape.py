@@ -48,7 +48,7 @@ class Shape(BaseModel):
             not isinstance(input, Mapping) or all(fields.get(k, True) for k in input)
         )
 
-    def check(self, graph: str, input: Any) -> None:
+    def check(self, graph: str, input: Any, *, is_later_turn: bool = False) -> None:
         """Raise `Refused` if `input` cannot be meant for this graph."""
         if input is None:
             raise misfit(graph, "it is null. Use {} for an empty input")
@@ -63,7 +63,7 @@ class Shape(BaseModel):
         unknown = brief(", ".join(repr(key) for key in input if key not in self.fields))
         if unknown and self.fields.keys().isdisjoint(input):
             raise misfit(graph, f"there is no field {unknown}. The fields are {known}")
-        if missing := [name for name in self.required if name not in input]:
+        if missing := [name for name in self.required if name not in input and not is_later_turn]:
             raise misfit(graph, f"the field {missing[0]!r} is required")
         for name, value in input.items():
             wanted, found = self.fields.get(name), kind_of(value)

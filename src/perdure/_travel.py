@@ -97,6 +97,11 @@ class Travel:
 
         def change(session: Session) -> tuple[ThreadRecord, bool]:
             source, existed = threads.get(session, self.thread_id), threads.find(session, id) is not None
+            if at.id < (source.replay_floor or ""):
+                raise Refused(
+                    "That checkpoint is from before a migration or a prune, so its state may not be whole. "
+                    f"Fork from {source.replay_floor} or later."
+                )
             reused = _to_reuse(self._ahead(session, timeline, at), effects)
             _require_fields(session, source, values or {})
             options = threads.read_options(session, source.id)

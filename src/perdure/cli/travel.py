@@ -103,7 +103,9 @@ def _checkpoint(given: str) -> str | None:
 
 def _target(name: str, spec: str | None, remembered: str | None, ignore: Sequence[str]) -> Target:
     if spec is None and remembered:
-        return flows.recalled(remembered).model_copy(update={"name": name})
+        file = Target.model_validate_json(remembered).file
+        if file is None or file.is_file():  # the thread may have run on another machine
+            return flows.recalled(remembered).model_copy(update={"name": name})
     if spec is None and not ((project := Project.here()) and name in project.graphs()):
         raise Refused(f"Say where the graph {name!r} is, with --graph FILE.py:attr.")
     return flows.only(resolve([spec or name], ignore)).model_copy(update={"name": name})

@@ -36,6 +36,11 @@ class Outline(BaseModel):
     def version(self) -> str:
         return hashlib.sha256(self.model_dump_json().encode()).hexdigest()[:16]
 
+    @property
+    def names(self) -> set[str]:
+        """Of its nodes, at any depth."""
+        return set(self.nodes).union(*(node.inner.names for node in self.nodes.values() if node.inner))
+
     def is_the_same_graph(self, other: "Outline") -> bool:
         return self.model_dump(exclude={"build"}) == other.model_dump(exclude={"build"})
 

@@ -31,13 +31,17 @@ def adopt(
 ) -> None:
     """Record that `new` runs the thread from here on. Raises `Obstacle` if it cannot."""
     if thread.version != new.version:
-        if saved and (old := outline.load(session, thread.version)):
+        if saved:
+            old = outline.load(session, thread.version) or new  # a fork's checkpoint may be of any version
             moves_on = internals.turn_of(saved) < thread.turn
             fit = Fitting(old, new, thread.renames).of_thread(session, saver, saved, moves_on=moves_on)
             if fit.breaks:
                 raise Obstacle(fit.breaks[0], REMEDY)
             detail = " ".join([f"From version {old.version} to {new.version}.", *fit.skips])
-            journal.note(session, thread.id, "upgraded", new.version, detail, once=old.version + new.version)
+            if thread.version:
+                journal.note(
+                    session, thread.id, "upgraded", new.version, detail, once=old.version + new.version
+                )
         outline.save(session, new)
         threads.change(session, thread.execution, version=new.version, source_json=source or thread.source)
     if thread.obstacle:
@@ -94,11 +98,12 @@ class Upgrade:
         return self._finding("migrated", detail)
 
     def _load(self) -> tuple[Outline | None, CheckpointTuple | None]:
-        if (
-            old := self.database.read_sync(lambda session: outline.load(session, self.thread.version))
-        ) is None:
+        old = self.database.read_sync(lambda session: outline.load(session, self.thread.version))
+        if old is None and not self.thread.forked_at:
             return None, None
-        return old, Checkpoints(self.database).get_tuple({"configurable": {"thread_id": self.thread.id}})
+        return old or self.new, Checkpoints(self.database).get_tuple(
+            {"configurable": {"thread_id": self.thread.id}}
+        )
 
     def _fit(self, old: Outline, saved: CheckpointTuple, history: Any) -> Fit:
         fitting, moves_on = Fitting(old, self.new, history), internals.turn_of(saved) < self.thread.turn

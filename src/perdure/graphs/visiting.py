@@ -138,12 +138,14 @@ class Visit:
         self._referee, attempt.answers = Referee(loaded.asked, outline.version), loaded.asked.answers
         if self._request.work and loaded.updates.has_new:
             return HALTED
-        if loaded.saved is None:
+        if loaded.saved is None or loaded.input is not None:
             try:
-                check_input(thread.graph, graph, loaded.input, context)
+                held = loaded.saved.checkpoint["channel_values"] if loaded.saved else None
+                check_input(thread.graph, graph, loaded.input, context, held)
             except Refused as refusal:
-                self._graph.forget(thread.id)
-                self._changes.pending.append(lambda session: threads.reject(session, thread.execution))
+                if held is None:
+                    self._graph.forget(thread.id)
+                    self._changes.pending.append(lambda session: threads.reject(session, thread.execution))
                 return self._fail(refusal.reason, refusal.reason)
         beginning = thread.stage is not Stage.ADMITTED
         afresh = beginning or bool(loaded.asked.answers) or loaded.checkpoint == thread.retried_at

@@ -53,13 +53,12 @@ def copy(
         session,
         fork.execution,
         turn=top.metadata.get(TURN, 1),
-        version=source.version,
         source_json=source.source,
         renames_json=row["renames_json"],
         timers=Private(row["timers"]),
         fork_salt=uuid.uuid4().hex,
         forked_at=at.id,
-        replay_floor=source.replay_floor and min(source.replay_floor, top.id),
+        replay_floor=source.replay_floor,
     )
     for agent, account in budgets.accounts(session, source.id).items():
         budgets.set_limits(session, fork.id, agent, Budget(**account.limits))  # type: ignore[arg-type]

@@ -121,7 +121,7 @@ class _Case:
     def send(self) -> str:
         session, thread, body = self.session, self.thread, self.order.body
         if listing := catalogue.look_up(session, thread.task_queue, thread.graph):
-            listing.shape.model_copy(update={"required": ()}).check(thread.graph, body["input"])
+            listing.shape.check(thread.graph, body["input"], is_later_turn=True)
         is_busy = thread.state not in ENDED
         if is_busy and (body["if_busy"] == "reject" or thread.compensating):
             raise Refused(
