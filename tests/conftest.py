@@ -46,6 +46,14 @@ def shell(tmp_path):
         yield made
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """`@pytest.mark.more_if(rule=...)` leaves to `-m more` the cases whose parameters the rule picks."""
+    for item in items:
+        if any(mark.kwargs["rule"](**item.callspec.params) for mark in item.iter_markers("more_if")):
+            item.add_marker(pytest.mark.more)
+
+
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_makereport():
     report = yield

@@ -96,6 +96,7 @@ def with_a_tool_node(tools):
 @pytest.mark.parametrize(
     "build", [with_a_tool_node, lambda tools: create_agent(Chat(), tools)], ids=["one task", "a task each"]
 )
+@pytest.mark.more_if(rule=lambda build, how, database_url: database_url == "postgres" and how == "interrupt")
 async def test_stopping_with_one_tool_done_and_one_running_keeps_the_first_and_closes_the_second(
     harness, build, how
 ):

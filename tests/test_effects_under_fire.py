@@ -157,6 +157,7 @@ async def test_a_thawed_worker_sends_nothing_writes_nothing_and_cannot_swallow_t
 
 
 @both_databases
+@pytest.mark.more_if(rule=lambda database_url: not database_url)
 async def test_a_send_that_lands_after_the_settle_window_is_flagged_as_a_duplicate(rig):
     rig.desk.script = ["stall"]
     frozen, thread = await rig.begin("simple")

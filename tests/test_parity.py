@@ -26,6 +26,14 @@ def test_the_reference_set_is_whole():
 
 
 @pytest.mark.parametrize("name", CASES)
+@pytest.mark.more_if(
+    rule=lambda name, database_url: (
+        database_url == "postgres"
+        and name not in reference.CASES
+        and "types" not in name
+        and "in_place" not in name
+    )
+)
 async def test_a_graph_behaves_as_in_plain_langgraph_and_its_two_replays_agree(harness, name):
     case, ours, plain, progress = CASES[name], Finishes(), Finishes(), []
     async with harness._serve({name: build(case, ours)}, observe=progress.append) as client:
@@ -60,6 +68,7 @@ class Twice(Interceptor):
 
 
 @pytest.mark.parametrize("name", CASES)
+@pytest.mark.more_if(rule=lambda name: name in reference.CASES and not CASES[name]["resumes"])
 async def test_an_activity_that_runs_again_gives_the_same_outcome_and_changes_nothing(perdure_harness, name):
     case, ours, plain, twice = CASES[name], Finishes(), Finishes(), Twice()
     async with perdure_harness._serve({name: build(case, ours)}, interceptors=[twice]) as client:

@@ -62,6 +62,7 @@ def test_a_thread_pauses_in_one_process_and_finishes_in_another(shell, database_
 
 
 @pytest.mark.parametrize("graph", ["flat", "nested", "remembering", "functional"])
+@pytest.mark.more_if(rule=lambda graph, database_url: (database_url == "postgres") != (graph == "nested"))
 def test_a_second_worker_finishes_what_a_killed_one_began(shell, harness, graph):
     harness.lease_seconds = 2
     shell.variables = harness.environ

@@ -229,6 +229,7 @@ def renamings(bank):
 
 
 @pytest.mark.parametrize("where", renamings(Bank()))
+@pytest.mark.more_if(rule=lambda where, database_url: database_url == "postgres" and where != "in a subgraph")
 async def test_renaming_keeps_the_question_the_keys_and_the_receipts(harness, where):
     build = renamings(Bank())[where]
     id, question = await waiting_on(harness, build("old"))
