@@ -37,13 +37,25 @@ async def connect(target: Target, cipher: Cipher) -> Client:
     address = target["target_host"]
     try:
         async with asyncio.timeout(CONNECT_SECONDS):
-            client = await Client.connect(**target, data_converter=converter(cipher), runtime=runtime())
-            await _require_namespace(client)
+            while (client := await _once_healthy(target, cipher)) is None:
+                await asyncio.sleep(0.02)
     except (RuntimeError, ValueError, RPCError, TimeoutError) as error:
         raise Unavailable(
             f"Cannot reach Temporal at {address}: {_cause(error)}. Check the server and the TEMPORAL_* "
             "settings, or unset them to use the embedded server."
         ) from error
+    return client
+
+
+async def _once_healthy(target: Target, cipher: Cipher) -> Client | None:
+    """A server that is starting listens for a moment before it serves."""
+    try:
+        client = await Client.connect(**target, data_converter=converter(cipher), runtime=runtime())
+        await _require_namespace(client)
+    except (RuntimeError, RPCError) as error:
+        if "not healthy yet" not in str(error):
+            raise
+        return None
     return client
 
 
