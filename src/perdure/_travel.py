@@ -65,10 +65,8 @@ class Travel:
         backend, record = self.backend, await self.record()
         if graph is None and (graph := backend.graphs.get(record.graph)) is None:
             raise Refused(f"This process does not serve the graph {record.graph!r}, so pass it to replay().")
-        if (local := backend.graphs.get(record.graph)) and not _is_served(graph):
-            graph = type(local)(record.graph, graph, rules=local.rules)
         shelf = Shelf(backend.settings.artifacts, backend.database.cipher)
-        served = _as_served(record.graph, graph, backend.settings.config)
+        served = _as_served(record.graph, graph, backend.settings.config, backend.graphs.get(record.graph))
         return await compare(
             record, served, DatabaseStore(backend.database), shelf, execute=execute, **options
         )
@@ -149,20 +147,17 @@ async def replay_record(record: Record, graph: Any, execute: bool) -> Replay:
     )
 
 
-def _is_served(graph: Any) -> bool:
-    from perdure.graphs.served import ServedGraph
-
-    return isinstance(graph, ServedGraph)
-
-
-def _as_served(name: str, graph: Any, config: Path | None) -> "ServedGraph":
+def _as_served(
+    name: str, graph: Any, config: Path | None, local: "ServedGraph | None" = None
+) -> "ServedGraph":
     """With its perdure.toml: a node that is protected there must not be called for real."""
     from perdure.graphs.config_file import read_rules
     from perdure.graphs.served import ServedGraph
 
     if isinstance(graph, ServedGraph):
         return graph
-    return ServedGraph(name, graph, rules=read_rules(find_config(config), name, lend=False))
+    rules = local.rules if local else read_rules(find_config(config), name, lend=False)
+    return ServedGraph(name, graph, rules=rules)
 
 
 def _to_reuse(ahead: list[Effect], choice: str | None) -> list[str]:

@@ -111,9 +111,10 @@ class Upkeep:
         found = [each for each in reversed(found) if each.task_queue == queue]
         if not found:  # a misspelt name must not pass for "nothing would break"
             await database.read(lambda session: catalogue.look_up(session, queue, name))
-        if unknown := sorted({*([ids] if isinstance(ids, str) else ids)} - {each.id for each in found}):
+        wanted = {ids} if isinstance(ids, str) else set(ids)
+        if unknown := sorted(wanted - {each.id for each in found}):
             raise Refused(f"Graph {name!r} has no thread {unknown[0]!r}.")
-        return [each for each in found if not ids or each.id in ([ids] if isinstance(ids, str) else ids)]
+        return [each for each in found if not wanted or each.id in wanted]
 
     async def _each(
         self, name: str, target: Any, chosen: list[ThreadRecord], act: Callable[["Upgrade"], Finding]

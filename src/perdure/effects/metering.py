@@ -63,10 +63,6 @@ class Meter:
         with self._lock:
             return {payer for payer, _ in self._clocks.values()}
 
-    @property
-    def has_unsaved(self) -> bool:
-        return bool(self._unsaved)
-
     @contextmanager
     def saving(self) -> Iterator[Amounts]:
         """What the block is to commit. If it raises, that is unsaved again."""

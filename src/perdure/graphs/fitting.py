@@ -124,7 +124,7 @@ class Fitting:
 
 def awaited(values: Mapping[str, Any], writes: Any) -> list[str]:
     """The nodes that a checkpoint, or its finished tasks' `writes`, has work for."""
-    pairs = [*values.items(), *((channel, value) for _, channel, value in writes or ())]
+    pairs = _by_channel(values, writes)
     sent = [
         each
         for channel, value in pairs
@@ -145,12 +145,16 @@ def gone(
     now: Mapping[str, str],
 ) -> list[str]:
     """What is awaited and no longer there. LangGraph would skip it without a word."""
-    pairs = [*values.items(), *((channel, value) for _, channel, value in writes or ())]
+    pairs = _by_channel(values, writes)
     return [_no_node(name) for name in awaited(values, writes) if now.get(name, name) not in nodes] or [
         f"The join that leads to the node {channel.rpartition(':')[2]!r}, which has begun, has changed."
         for channel, value in pairs
         if _is_begun_join(channel, value) and renames.channel(channel, now) not in channels
     ]
+
+
+def _by_channel(values: Mapping[str, Any], writes: Any) -> list[tuple[str, Any]]:
+    return [*values.items(), *((channel, value) for _, channel, value in writes or ())]
 
 
 def _no_node(name: str) -> str:

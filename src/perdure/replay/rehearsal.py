@@ -9,7 +9,6 @@ from typing import Any, TypeVar, cast
 from perdure._digest import digest
 from perdure._errors import NotDone, Rejected
 from perdure._halts import Obstacle
-from perdure._messages import is_perdures_own
 from perdure._text import brief, readable
 from perdure.effects.declaration import Declaration, Done
 from perdure.effects.metering import Meter
@@ -19,7 +18,7 @@ from perdure.replay.record import Called, Record
 from perdure.storage.artifacts import Shelf
 from perdure.storage.database import Session
 from perdure.storage.decoding import decode
-from perdure.storage.questions import Question, StepQuestions
+from perdure.storage.questions import Question, StepQuestions, langgraph_id
 
 T = TypeVar("T")
 
@@ -100,7 +99,7 @@ def questions_at(record: Record, checkpoint: str) -> StepQuestions:
     step = StepQuestions()
     for asked in record.questions:
         if asked.checkpoint == checkpoint and not asked.withdrawn and asked.answer is not None:
-            id = asked.id if is_perdures_own(asked.id) else asked.id.partition("-")[0]
+            id = langgraph_id(asked.id)
             step.answers[id] = decode(asked.answer)
             step.standing[id] = Question(
                 id, asked.node, b"", asked.value_json, None, "", True, None, None, None

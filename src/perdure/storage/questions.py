@@ -114,6 +114,11 @@ class StepQuestions:
         return self.standing.pop(id)
 
 
+def langgraph_id(public_id: str) -> str:
+    """The reverse of `StepQuestions.public_id`."""
+    return public_id if is_perdures_own(public_id) else public_id.partition("-")[0]
+
+
 def ask(
     session: Session,
     thread_id: str,
@@ -187,7 +192,7 @@ def at_checkpoint(session: Session, thread_id: str, checkpoint: str) -> StepQues
         "WHERE q.thread_id = ? AND q.checkpoint_id = ?",
         [thread_id, checkpoint],
     ):
-        id = row["id"] if is_perdures_own(row["id"]) else row["id"].partition("-")[0]
+        id = langgraph_id(row["id"])
         if row["withdrawn"]:
             step.withdrawn[id] = step.withdrawn.get(id, 0) + 1
             continue
