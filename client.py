@@ -4,9 +4,9 @@ import asyncio
 import builtins
 import os
 import runpy
-import time
 import uuid
-from collections.abc import Collection, Mapping
+from collections.abc import AsyncGenerator, Collection, Mapping
+from contextlib import aclosing
 from datetime import datetime
 from pathlib import Path
 from typing import Any, Literal, Self, cast
@@ -14,7 +14,7 @@ from typing import Any, Literal, Self, cast
 from perdure._backend import Backend
 from perdure._delivery import WORKER_SECONDS, Delivery, polling
 from perdure._durations import Duration
-from perdure._errors import BadValue, PerdureError, Refused, ThreadFailed
+from perdure._errors import BadValue, Invalid, PerdureError, Refused, ThreadFailed
 from perdure._executions import Executions
 from perdure._findings import Checkpoint, Replay
 from perdure._limits import Budget, Timers
@@ -24,11 +24,10 @@ from perdure._messages import (
     BLOCK_PREFIX,
     PAUSE_PREFIX,
     RESUME_SIGNAL,
-    graph_queue,
 )
 from perdure._migration import Finding, Migration
 from perdure._settings import load_settings
-from perdure._status import ENDED, AuditEntry, Effect, Pruned, State, Status, Usage
+from perdure._status import ENDED, AuditEntry, Effect, Event, Pruned, State, Status, Usage
 from perdure._temporal.connection import configured_target
 from perdure._travel import Travel
 from perdure._upkeep import Upkeep
@@ -131,15 +130,24 @@ class Client:
         return Thread(self, checked_name("thread id", id))
 
     async def list(
-        self, *, state: str | None = None, graph: str | None = None, limit: int | None = None
+        self,
+        *,
+        state: str | None = None,
+        graph: str | None = None,
+        limit: int | None = None,
+        owner: str | None = None,
+        metadata: Mapping[str, Any] | None = None,
     ) -> builtins.list[Status]:
-        """Threads, newest first."""
+        """Threads, newest first. `metadata` picks those whose config's metadata has all these entries."""
         if state is not None and state not in builtins.list(State):
             raise Refused(f"There is no state {state!r}. The states are {', '.join(State)}.")
         if limit is not None and limit < 0:
             raise Refused("The limit cannot be negative.")
         wanted = (State(state) if state else None, graph and checked_name("graph name", graph), limit)
-        records = await self._database.read(lambda session: threads.newest(session, *wanted))
+        owner = owner and checked_name("owner's name", owner)
+        records = await self._database.read(
+            lambda s: threads.newest(s, *wanted, owner=owner, metadata=metadata)
+        )
         records = [await self._executions.verified(r) if r.state is State.RUNNING else r for r in records]
         matching = [record for record in records if state in (None, record.state)]
         return await self._database.read(
@@ -179,7 +187,7 @@ class Client:
         listing = await self._database.read(lambda session: catalogue.look_up(session, queue, graph))
         if listing is None or listing.shape.is_enough_for(input):
             return
-        if not await self._backend.is_served(graph_queue(queue, graph)):
+        if not await self._backend.is_served(queue, graph):
             return
         async for _ in polling(WORKER_SECONDS):
             now = await self._database.read(lambda session: threads.get(session, record.id))
@@ -211,20 +219,31 @@ class Thread:
 
     async def wait(self) -> Status:
         """Return once the thread is no longer running: it has ended, or is at rest."""
-        next_check, saw_it_run = time.monotonic() + 2, False
-        async for _ in polling():
-            record = await self._record()
-            if time.monotonic() > next_check:
-                record, next_check = await self._executions.verified(record), time.monotonic() + 2
-            if (
-                record.state is not State.RUNNING
-                and (status := await self._status()).state is not State.RUNNING
-            ):
-                break
-            saw_it_run = True
+        saw_it_run = False
+        with self._client._backend.waker.watching(self.id, only_status=True) as woken:
+            while (status := await self._status()).state is State.RUNNING:
+                saw_it_run = True
+                try:
+                    await asyncio.wait_for(woken.wait(), 2)
+                except TimeoutError:
+                    await self._executions.verified(await self._record())
+                woken.clear()
         if saw_it_run and status.state in ENDED and self._client._backend.is_connected:
             await self._executions.closed(self.id)  # the caller may be about to stop the only worker
         return status
+
+    async def stream(self, *, after: int = 0, follow: bool = False) -> AsyncGenerator[Event, None]:
+        """Its events with numbers above `after`: those so far, then each as it happens.
+
+        It ends where `wait` would return. With `follow` it goes on, through answers and later turns.
+        """
+        if type(after) is not int or not 0 <= after < 2**62:
+            raise Invalid("`after` is the number of the last event that you have, or 0 for all.")
+        record = await self._executions.verified(await self._record())
+        async with aclosing(self._batches(record, after, follow)) as batches:
+            async for batch in batches:
+                for event in batch:
+                    yield event
 
     async def result(self) -> Any:
         """Wait for the thread, then return what `graph.ainvoke` would, with its Python types.
@@ -437,6 +456,9 @@ class Thread:
 
     async def _record(self) -> ThreadRecord:
         return await self._database.read(lambda session: threads.get(session, self.id))
+
+    def _batches(self, record: ThreadRecord, after: int, follow: bool) -> AsyncGenerator[list[Event], None]:
+        return self._client._backend.following.batches(record, after, follow, self._executions.verified)
 
     async def _status(self) -> Status:
         typed = self._client._typed

@@ -33,6 +33,7 @@ from perdure._upkeep import Upkeep
 from perdure.activities import Bookkeeping, GraphTasks, Judging, Notifying, Pruning
 from perdure.approvals.authority import Authority
 from perdure.effects.crashes import CrashHook, real_crash
+from perdure.effects.narration import Courier
 from perdure.effects.rules import Rules
 from perdure.graphs.progress import Observer
 from perdure.graphs.served import ServedGraph
@@ -71,7 +72,8 @@ async def serve(
     await backend.temporal()
     await database.write(lambda session: catalogue.publish(session, settings.task_queue, listings))
 
-    activities = _activities(backend, graphs, latest := deque[str](maxlen=16), observe, crash)
+    courier = Courier(database)
+    activities = _activities(backend, graphs, courier, latest := deque[str](maxlen=16), observe, crash)
     options = {
         "graceful_shutdown_timeout": timedelta(seconds=drain),
         "deployment_config": deployment,
@@ -96,12 +98,14 @@ async def serve(
             await _let_settle(await backend.temporal(), set(latest))
         finally:
             poller.stop()
+            stopped.add_done_callback(lambda _: courier.close())
             await asyncio.shield(stopped)
 
 
 def _activities(
     backend: Backend,
     graphs: Sequence[ServedGraph],
+    courier: Courier,
     latest: deque[str],
     observe: Observer,
     crash: CrashHook | None,
@@ -120,7 +124,7 @@ def _activities(
     for graph in graphs:
         authority, hook = Authority(graph.rules.authorizer, loop), crash or real_crash(settings.crash_at)
         tasks = GraphTasks(
-            Stepper(graph, database, settings, authority, lookout, observe, hook),
+            Stepper(graph, database, settings, authority, lookout, courier, observe, hook),
             loop,
             settings.lease_seconds,
         )

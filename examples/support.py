@@ -11,12 +11,13 @@ package and set SUPPORT_MODEL to any name that `init_chat_model` takes, such as 
 import json
 import os
 import re
+import time
 
 from langchain.agents import create_agent
 from langchain.agents.middleware import HumanInTheLoopMiddleware
 from langchain_core.language_models import BaseChatModel
-from langchain_core.messages import AIMessage, ToolMessage
-from langchain_core.outputs import ChatGeneration, ChatResult
+from langchain_core.messages import AIMessage, AIMessageChunk, ToolMessage
+from langchain_core.outputs import ChatGeneration, ChatGenerationChunk, ChatResult
 from langchain_core.tools import tool
 
 ORDERS = {"A1001": {"item": "kettle", "cents": 3900}, "A1002": {"item": "mug", "cents": 800}}
@@ -46,6 +47,13 @@ class ScriptedModel(BaseChatModel):
 
     def _generate(self, messages, stop=None, run_manager=None, **kwargs) -> ChatResult:
         return ChatResult(generations=[ChatGeneration(message=self._reply(messages))])
+
+    def _stream(self, messages, stop=None, run_manager=None, **kwargs):
+        reply = self._reply(messages)
+        for word in re.findall(r"\S+\s*", reply.text):
+            time.sleep(0.02)
+            yield ChatGenerationChunk(message=AIMessageChunk(word))
+        yield ChatGenerationChunk(message=AIMessageChunk("", tool_calls=reply.tool_calls))
 
     def _reply(self, messages) -> AIMessage:
         def call(name, **args):

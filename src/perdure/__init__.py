@@ -20,7 +20,7 @@ from perdure._errors import (
 from perdure._findings import Checkpoint, Replay
 from perdure._limits import Budget, Timers
 from perdure._migration import Finding, Migration
-from perdure._status import AuditEntry, Effect, Interrupt, Notice, Pruned, State, Status, Usage
+from perdure._status import AuditEntry, Effect, Event, Interrupt, Notice, Pruned, State, Status, Usage
 
 if TYPE_CHECKING:
     from perdure._embedded import embedded
@@ -44,6 +44,7 @@ __all__ = [
     "Client",
     "Done",
     "Effect",
+    "Event",
     "Expired",
     "Finding",
     "Interrupt",

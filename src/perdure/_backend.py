@@ -13,11 +13,14 @@ from temporalio.api.workflowservice.v1 import DescribeTaskQueueRequest
 from temporalio.client import Client
 from temporalio.service import RPCError
 
+from perdure._following import Following
+from perdure._messages import graph_queue
 from perdure._settings import Settings
 from perdure._temporal.connection import Target, connect
 from perdure._temporal.embedded import EmbeddedServer
 from perdure.storage.database import Database
 from perdure.storage.schema import open_database
+from perdure.storage.waking import Waker
 
 
 class Backend:
@@ -26,6 +29,8 @@ class Backend:
     def __init__(self, settings: Settings, database: Database, target: Target | None) -> None:
         self.settings, self.database = settings, database
         self.server = EmbeddedServer(settings) if target is None else None
+        self.waker = Waker(database)
+        self.following = Following(database, self.waker)
         self._target = target
         self._client: Client | None = None
         self._connecting = asyncio.Lock()
@@ -73,6 +78,12 @@ class Backend:
                     return None
         return await self.temporal()
 
+    async def is_temporal_healthy(self) -> bool:
+        try:
+            return await (await self.temporal()).service_client.check_health(timeout=timedelta(seconds=2))
+        except RPCError:
+            return False
+
     @contextmanager
     def serving(self, queue: str, *, long_lived: bool) -> Iterator[None]:
         """Make a worker known to this process's client and, if it is long-lived, to other processes."""
@@ -83,8 +94,9 @@ class Backend:
         finally:
             self._served.remove(queue)
 
-    async def is_served(self, queue: str) -> bool:
+    async def is_served(self, task_queue: str, graph: str) -> bool:
         """Whether a worker is up. On a real cluster, whether one was in the last few minutes."""
+        queue = graph_queue(task_queue, graph)
         if queue in self._served:
             return True
         if self.server:
@@ -102,6 +114,7 @@ class Backend:
         return bool(reply.pollers)
 
     def _close(self) -> None:
+        self.waker.close()
         self.database.close()
         if self.server:
             self.server.leave()

@@ -10,7 +10,6 @@ from typing import Any
 from perdure._backend import Backend
 from perdure._errors import PerdureError, Refused, Unavailable
 from perdure._executions import Executions
-from perdure._messages import graph_queue
 from perdure._status import ENDED, State
 from perdure.storage import answers, obeying, orders, questions, threads
 from perdure.storage.answers import Answer, Ruling, Verdict
@@ -97,9 +96,7 @@ class Delivery:
     async def until_applied(self, update: Order) -> None:
         """Only a worker has the reducers. If one is up, wait for it to apply the update or turn it down."""
         record, database = await self._record(), self.backend.database
-        if record.state in ENDED or not await self.backend.is_served(
-            graph_queue(record.task_queue, record.graph)
-        ):
+        if record.state in ENDED or not await self.backend.is_served(record.task_queue, record.graph):
             return
         async for _ in polling(UPDATE_SECONDS):
             now = await database.read(lambda session: orders.find(session, self.thread_id, update.id))
@@ -154,7 +151,7 @@ class Delivery:
         pending, latest = await self.backend.database.read(look)
         if pending:
             record = await self._record()
-            if await self.backend.is_served(graph_queue(record.task_queue, record.graph)):
+            if await self.backend.is_served(record.task_queue, record.graph):
                 async for _ in polling(WORKER_SECONDS):
                     pending, latest = await self.backend.database.read(look)
                     if not pending or latest.ruling is Ruling.REFUSED:

@@ -13,6 +13,14 @@ class Refused(PerdureError):
         self.reason = reason
 
 
+class Invalid(Refused):
+    """The request is at fault, whatever the thread is doing. Private: the gateway picks a status by it."""
+
+
+class Unknown(Refused):
+    """There is no such thread. Private, likewise."""
+
+
 class Unavailable(PerdureError):
     """Temporal or the database cannot be reached."""
 

@@ -1,5 +1,7 @@
 """The credentials that this process lends to nodes, so that they can be kept out of all that it stores."""
 
+import json
+
 MIN_LENGTH = 8
 """A shorter value would turn up in other text by chance, so it is lent but not watched for."""
 
@@ -21,3 +23,15 @@ def redact(text: str) -> str:
     for value, name in _names.items():
         text = text.replace(value, f"[{name}]")
     return text
+
+
+def redact_json(text: str) -> str:
+    for value, name in _names.items():
+        text = text.replace(json.dumps(value)[1:-1], json.dumps(f"[{name}]")[1:-1])
+    return text
+
+
+def unfinished(text: str) -> int:
+    """How many characters at the end of `text` could be the start of a credential."""
+    starts = (n for value in _names for n in range(1, len(value)) if text.endswith(value[:n]))
+    return max(starts, default=0)

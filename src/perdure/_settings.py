@@ -30,6 +30,7 @@ class Settings(BaseSettings):
     build_id: str | None = None
     crash_at: str | None = None
     temporal_cli: Path | None = None
+    token: str | None = Field(default=None, repr=False)
 
     @field_validator("home")
     @classmethod

@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict
 
-from perdure._errors import Refused
+from perdure._errors import Invalid, Refused
 from perdure._text import brief
 
 logger = logging.getLogger("perdure")
@@ -74,4 +74,4 @@ class Shape(BaseModel):
 
 
 def misfit(graph: str, problem: str) -> Refused:
-    return Refused(f"The input does not fit graph {graph!r}: {problem}.")
+    return Invalid(f"The input does not fit graph {graph!r}: {problem}.")

@@ -61,6 +61,22 @@ class Status:
     """The names of the callbacks that it waits for."""
     version: str | None = None
     """Of the graph that last ran it."""
+    owner: str | None = None
+    """Who started it."""
+    metadata: dict[str, Any] = field(default_factory=dict)
+    """From its config, as JSON data."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Event:
+    """An entry of a thread's event log."""
+
+    number: int
+    """From 1, with no gaps."""
+    at: datetime
+    type: str
+    data: dict[str, Any]
+    """JSON data, which other readers in this process share. Do not change it."""
 
 
 @dataclass(frozen=True, kw_only=True)

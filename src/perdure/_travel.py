@@ -58,7 +58,8 @@ class Travel:
         record = await database.read(lambda session: read_record(session, self.thread_id))
         return record.model_copy(update={"histories": tuple(histories), "runs_missing": missing})
 
-    async def replay(self, graph: Any, execute: bool, **options: Any) -> Replay:
+    async def replay(self, graph: Any, execute: bool, *, apart: bool = False, **options: Any) -> Replay:
+        """`apart`: on a thread of its own, leaving the caller's event loop free."""
         from perdure.replay.comparing import compare
         from perdure.storage.store import DatabaseStore
 
@@ -67,9 +68,10 @@ class Travel:
             raise Refused(f"This process does not serve the graph {record.graph!r}, so pass it to replay().")
         shelf = Shelf(backend.settings.artifacts, backend.database.cipher)
         served = _as_served(record.graph, graph, backend.settings.config, backend.graphs.get(record.graph))
-        return await compare(
+        comparing = compare(
             record, served, DatabaseStore(backend.database), shelf, execute=execute, **options
         )
+        return await (asyncio.to_thread(asyncio.run, comparing) if apart else comparing)
 
     async def effects_ahead(self, checkpoint: str | int | None) -> list[Effect]:
         timeline = await self.timeline()

@@ -66,6 +66,7 @@ def require_grant(
         "needs_authorizer": attempt.authority.authorizer is not None,
         "asked_again_because": earlier[-1] if earlier else None,
         "scope": scope,
+        "tool_call": intent.tool_call,
     }
     raise Hold(APPROVAL_PREFIX + digest(scope, len(earlier)), asked)
 

@@ -35,6 +35,8 @@ class Rules:
     credentials: Mapping[str, str] = field(default_factory=dict, repr=False)
     authorizer: Authorizer | None = None
     notify: Callable[[Notice], Any] | None = None
+    stream: bool = True
+    """Whether chat models are asked to stream."""
     file: Path | None = None
     own: frozenset[tuple[str, str]] = frozenset()
     """The kinds and names that are listed under this graph, and not for all graphs."""

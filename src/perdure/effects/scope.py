@@ -21,6 +21,7 @@ from perdure.approvals.authority import Authority
 from perdure.effects.crashes import CrashHook, Point
 from perdure.effects.declaration import Declaration, Done
 from perdure.effects.metering import Meter
+from perdure.effects.narration import Narrator
 from perdure.effects.rules import Rules
 from perdure.storage import journal, orders, replies
 from perdure.storage.artifacts import Shelf
@@ -62,6 +63,10 @@ class Attempt:
     """What its guarded effects have sought a grant for."""
     undoing: str | None = None
     """The effect that it compensates."""
+    narrator: Narrator = field(init=False)
+
+    def __post_init__(self) -> None:
+        self.narrator = Narrator(self.thread.id)
 
     def write(self, change: Callable[[Session], T]) -> T:
         """A fenced transaction. Blocks."""
@@ -71,10 +76,11 @@ class Attempt:
                 raise self.crashed
             self.lease.check(session)
             self.meter.charge(session, used)
+            save_events(session)
             return change(session)
 
         try:
-            with self.meter.saving() as used:
+            with self.narrator.saving() as save_events, self.meter.saving() as used:
                 return self.database.write_sync(fenced)
         except Unavailable as error:
             raise Abort(str(error)) from error
@@ -149,6 +155,11 @@ class Scope:
     @property
     def payers(self) -> list[str]:
         return self.attempt.meter.payers(self.nodes)
+
+    def tell(self, type: str, /, **data: Any) -> None:
+        """Add to the event log, unless this run of the task is over."""
+        if not self.closed:
+            self.attempt.narrator.tell(type, step=self.place, **data)
 
     def spend(self, needing: Collection[str], **amounts: float) -> None:
         """Charge `amounts`, or halt if a budget that it is `needing` is spent. Blocks under a limit."""

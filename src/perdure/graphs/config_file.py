@@ -3,19 +3,19 @@
 import difflib
 import logging
 import os
-import tomllib
 from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import Annotated, Any, Self
 
-from pydantic import BaseModel, ConfigDict, Field, PlainValidator, ValidationError, model_validator
+from pydantic import Field, PlainValidator, model_validator
 
 from perdure import _secrets
 from perdure._approval import Approval
 from perdure._durations import seconds
 from perdure._errors import Refused
 from perdure._limits import Budget, Timers, read_as
-from perdure._text import brief, decode_text
+from perdure._text import brief
+from perdure._toml import Table, read_toml
 from perdure.effects import registry
 from perdure.effects.declaration import DEADLINE_SECONDS, SETTLE_SECONDS, Declaration
 from perdure.effects.rules import EVERY_QUESTION, Agent, Rules
@@ -40,11 +40,7 @@ _Seconds = Annotated[float, _read_by(lambda given: seconds("It", given))]
 _Money = Annotated[float, Field(ge=0, allow_inf_nan=False)]
 
 
-class _Table(BaseModel):
-    model_config = ConfigDict(extra="forbid", strict=True)
-
-
-class _Policy(_Table):
+class _Policy(Table):
     role: str | None = None
     not_requester: bool = False
     approvers: int = 1
@@ -52,7 +48,7 @@ class _Policy(_Table):
     expires: _Seconds = Approval.expires
 
 
-class _Protection(_Table):
+class _Protection(Table):
     at_most_once: bool = False
     idempotent: bool = False
     lookup: str | None = None
@@ -95,7 +91,7 @@ class _Protection(_Table):
         )
 
 
-class _Agent(_Table):
+class _Agent(Table):
     budget: _Budget = None
     effects: list[str] | None = None
     store: list[str | list[str]] | None = None
@@ -105,12 +101,12 @@ class _Agent(_Table):
         return Agent(self.budget, self.effects, None if self.store is None else spaces)
 
 
-class _Price(_Table):
+class _Price(Table):
     input: _Money
     output: _Money
 
 
-class _Graph(_Table):
+class _Graph(Table):
     nodes: dict[str, _Protection] = {}
     tools: dict[str, _Protection] = {}
     agents: dict[str, _Agent] = {}
@@ -118,6 +114,7 @@ class _Graph(_Table):
     budget: _Budget = None
     deadline: _Seconds | None = None
     credentials: dict[str, str] = {}
+    stream: bool | None = None
 
 
 class _File(_Graph):
@@ -125,28 +122,15 @@ class _File(_Graph):
     notify: str | None = None
     prices: dict[str, _Price] = {}
     graphs: dict[str, _Graph] = {}
+    gateway: dict[str, Any] = {}
+    """Only the gateway reads it."""
 
 
 def read_rules(file: Path | None, graph: str, *, lend: bool = True) -> Rules:
     """Without `lend`, credentials are left out, for a caller that will run no node."""
     if file is None:
         return Rules()
-    try:
-        content = _File.model_validate(tomllib.loads(decode_text(file.read_bytes(), str(file))))
-    except OSError as error:
-        raise Refused(f"Cannot read {file}: {error.strerror}.") from None
-    except tomllib.TOMLDecodeError as error:
-        raise Refused(f"{file} is not valid TOML: {error}.") from None
-    except ValidationError as error:
-        problem = error.errors()[0]
-        told = (
-            "no such setting"
-            if problem["type"] == "extra_forbidden"
-            else problem["msg"].removeprefix("Value error, ")
-        )
-        raise Refused(
-            f"{file} is not valid at {brief('.'.join(map(str, problem['loc'])))}: {told}."
-        ) from None
+    content = read_toml(file, _File)
     if content.graphs and graph not in content.graphs:
         logger.warning(
             "%s has no section for graph %r, only for %s.", file, graph, brief(", ".join(content.graphs))
@@ -164,6 +148,7 @@ def read_rules(file: Path | None, graph: str, *, lend: bool = True) -> Rules:
         credentials={name: _credential(name, variable, file) for name, variable in credentials.items()},
         authorizer=_function(content.authorizer, file.parent),
         notify=_function(content.notify, file.parent),
+        stream=(content.stream if own.stream is None else own.stream) is not False,
         file=file,
         own=frozenset(
             [*(("node", name) for name in own.nodes | own.agents), *(("tool", name) for name in own.tools)]

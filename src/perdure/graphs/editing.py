@@ -34,7 +34,9 @@ class Updates:
     def has_new(self) -> bool:
         return any(each.stage == Stage.QUEUED for each in self.waiting)
 
-    async def apply(self, loop: Loop, graph: Graph, attempt: Attempt, saver: Checkpoints) -> None:
+    async def apply(self, loop: Loop, graph: Graph, attempt: Attempt, saver: Checkpoints) -> bool:
+        """Whether the state has changed."""
+        is_changed = False
         for order in list(self.waiting):
             edit = _edit(order)
             if problem := _objection(loop, graph, edit):
@@ -48,7 +50,9 @@ class Updates:
             else:
                 saver.with_next_write(_as_applied(attempt.thread.id, order, loop.checkpoint))
                 await loop.apply(edit)
+                is_changed = True
             self.waiting.remove(order)
+        return is_changed
 
 
 def _edit(order: Order) -> Edit:

@@ -7,6 +7,7 @@ from typing import Any
 from uuid import UUID
 
 from langchain_core.callbacks import BaseCallbackHandler
+from langchain_core.messages.utils import count_tokens_approximately
 from langchain_core.outputs import LLMResult
 from langchain_core.tracers.context import register_configure_hook
 
@@ -16,11 +17,15 @@ from perdure.effects.scope import Scope, here
 
 
 class _Watcher(BaseCallbackHandler):
+    """One for each task, so that what it holds of a call that was cut short goes with the task."""
+
     raise_error = run_inline = True
     ignore_agent = ignore_chain = ignore_custom_event = ignore_retriever = ignore_retry = True
 
     def __init__(self) -> None:
         self._models: dict[UUID, str | None] = {}
+        self._prompts: dict[UUID, Any] = {}
+        self._streamed: set[UUID] = set()
 
     def on_llm_start(self, *arguments: Any, run_id: UUID, metadata: Any = None, **_: Any) -> None:
         if (scope := here().scope) is None:
@@ -30,18 +35,25 @@ class _Watcher(BaseCallbackHandler):
         if here().key is None:  # halting inside an effect would put its outcome in doubt
             scope.spend(RUNNING_COSTS)
         self._models[run_id] = (metadata or {}).get("ls_model_name")
+        self._prompts[run_id] = arguments[1][0]
 
     on_chat_model_start = on_llm_start
 
-    def on_llm_new_token(self, *arguments: Any, **_: Any) -> None:
+    def on_llm_new_token(self, *arguments: Any, run_id: UUID, **_: Any) -> None:
+        self._streamed.add(run_id)
         if (scope := here().scope) and scope.attempt.ended and here().key is None:
             raise scope.halt(scope.attempt.ended)
 
     def on_llm_error(self, error: BaseException, *, run_id: UUID, **_: Any) -> None:
-        self._models.pop(run_id, None)
+        self._prompts.pop(run_id, None)
 
     def on_llm_end(self, response: LLMResult, *, run_id: UUID, **_: Any) -> None:
         asked_for, (read, written, answered_by) = self._models.pop(run_id, None), _usage(response)
+        prompt = self._prompts.pop(run_id, None)
+        if not read + written and run_id in self._streamed and isinstance(prompt, list):
+            # Some providers report usage only when they do not stream, and a budget must still hold.
+            replies = [getattr(each, "message", each.text) for each in response.generations[0]]
+            read, written = count_tokens_approximately(prompt), count_tokens_approximately(replies)
         if (scope := here().scope) is None or not read + written:
             return
         price = _price(scope, answered_by) or _price(scope, asked_for)
@@ -75,14 +87,13 @@ def _price(scope: Scope, model: str | None) -> tuple[float, float] | None:
     return prices[max(fitting, key=len)] if fitting else None
 
 
-_WATCHER = _Watcher()
 _watcher: ContextVar[_Watcher | None] = ContextVar("perdure_model_watcher", default=None)
 register_configure_hook(_watcher, inheritable=True)
 
 
 @contextmanager
 def watching_models() -> Iterator[None]:
-    token = _watcher.set(_WATCHER)
+    token = _watcher.set(_watcher.get() or _Watcher())
     try:
         yield
     finally:

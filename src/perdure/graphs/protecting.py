@@ -18,6 +18,7 @@ from langchain_core.utils.pydantic import get_fields
 from langgraph.pregel import Pregel
 from pydantic import BaseModel, ValidationError
 
+from perdure._digest import digest
 from perdure._errors import Rejected
 from perdure._text import readable
 from perdure.effects.declaration import Declaration
@@ -106,6 +107,12 @@ class _ToolCall:
         """If the task is stopped before its other tools finish, a later turn keeps this one's reply."""
         if self._id is not None and isinstance(reply, ToolMessage):
             self._attempt.tool_replies[self._id] = reply
+            # The log needs the id that the state will have, and a task that runs again must make the same.
+            scope = cast(Scope, here().scope)
+            reply.id = reply.id or digest(scope.place, self._id, scope.next_number(f"reply {self._id}"))
+            scope.tell(
+                "tool_result", message=reply.id, id=self._id, content=reply.content, status=reply.status
+            )
         return reply
 
     def as_effect(self) -> Call | None:
@@ -159,7 +166,7 @@ def _hook_tools() -> None:
             with use.running():
                 return use.noting(use.reply(perform(call, stock)) if (call := use.as_effect()) else stock({}))
         except Rejected as rejection:
-            return use.refusal(rejection)
+            return use.noting(use.refusal(rejection))
 
     @functools.wraps(arun)
     async def arun_here(self: BaseTool, tool_input: Any, *args: Any, **kwargs: Any) -> Any:
@@ -175,7 +182,7 @@ def _hook_tools() -> None:
                     use.reply(await aperform(call, stock)) if (call := use.as_effect()) else await stock({})
                 )
         except Rejected as rejection:
-            return use.refusal(rejection)
+            return use.noting(use.refusal(rejection))
 
     BaseTool.run, BaseTool.arun = run_here, arun_here  # type: ignore[method-assign]
 

@@ -7,13 +7,16 @@ from typing import Any
 
 from langchain_core.runnables import Runnable, RunnableConfig
 from langgraph.constants import START
-from langgraph.errors import GraphBubbleUp, GraphInterrupt
+from langgraph.errors import GraphBubbleUp, GraphInterrupt, ParentCommand
 
 from perdure._halts import Halt, Hold, Wait
+from perdure._text import brief
 from perdure.effects.crashes import Point
 from perdure.effects.metering import RUNNING_COSTS
 from perdure.effects.scope import Attempt, Here, Scope, being, follow_into_threads
 from perdure.graphs.models import watching_models
+from perdure.graphs.tokens import hearing_models
+from perdure.storage import events
 
 _NEEDS = ("steps", *RUNNING_COSTS)
 
@@ -61,12 +64,12 @@ class Scoped(Runnable[Any, Any]):
         )
 
     def invoke(self, input: Any, config: RunnableConfig | None = None, **kwargs: Any) -> Any:
-        with self._scope() as scope:
+        with self._step() as scope:
             self._pay(scope)
             return self._body.invoke(input, config, **kwargs)
 
     async def ainvoke(self, input: Any, config: RunnableConfig | None = None, **kwargs: Any) -> Any:
-        with self._scope() as scope:
+        with self._step() as scope:
             await self._apay(scope)
             return await self._body.ainvoke(input, config, **kwargs)
 
@@ -74,7 +77,7 @@ class Scoped(Runnable[Any, Any]):
         self, input: Any, config: RunnableConfig | None = None, **kwargs: Any
     ) -> AsyncIterator[Any]:
         """LangGraph streams a task only to drive its callbacks, and drops the chunks."""
-        with self._scope() as scope:
+        with self._step() as scope:
             await self._apay(scope)
             async for chunk in self._body.astream(input, config, **kwargs):
                 yield chunk
@@ -93,12 +96,30 @@ class Scoped(Runnable[Any, Any]):
             self._pay(scope)
 
     @contextmanager
+    def _step(self) -> Iterator[Scope]:
+        """The scope, between the events that tell of its start and its end."""
+        tell, parent = self._effects.attempt.narrator.tell, self._place.parent
+        path = [*reversed(parent.nodes if parent else []), self._node]
+        step, ending = {"step": self._place.id, "node": self._node, "path": path}, {"outcome": "done"}
+        if self._node != START:
+            tell(events.STARTED, **step)
+        try:
+            with self._scope() as scope:
+                yield scope
+        except BaseException as stop:
+            ending = _ending(stop)
+            raise
+        finally:
+            if self._node != START:
+                tell(events.FINISHED, **step, **ending)
+
+    @contextmanager
     def _scope(self) -> Iterator[Scope]:
         effects, place, attempt = self._effects, self._place, self._effects.attempt
         scope = Scope(attempt, place.id, self._node, place.parent, effects.halts, effects.in_flight)
         scope.task, effects.latest[self._task_id] = self._task_id, scope
         try:
-            with being(Here(scope)), watching_models(), ExitStack() as clocks:
+            with being(Here(scope)), watching_models(), hearing_models(), ExitStack() as clocks:
                 for payer in set(scope.payers).difference(place.parent.payers if place.parent else ()):
                     clocks.enter_context(attempt.meter.clock(payer))
                 yield scope
@@ -124,6 +145,17 @@ class Scoped(Runnable[Any, Any]):
         """That run costs no step: the one that goes on from the answer does."""
         scope.attempt.time_questions(stop, scope.attempt.rules.timers.get(self._node))
         scope.attempt.meter.note(scope.payers, steps=-scope.counts["steps paid"])
+
+
+def _ending(stop: BaseException) -> dict[str, str]:
+    stop = stop.halt if isinstance(stop, Halted) else stop
+    if isinstance(stop, GraphInterrupt | Hold | Wait):
+        return {"outcome": "waiting"}
+    if isinstance(stop, ParentCommand):
+        return {"outcome": "done"}
+    if isinstance(stop, Exception):
+        return {"outcome": "failed", "error": brief(f"{type(stop).__name__}: {stop}")}
+    return {"outcome": "stopped"}
 
 
 follow_into_threads()

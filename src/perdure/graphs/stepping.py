@@ -1,6 +1,7 @@
 """Claiming a thread for one activity attempt, and watching over its visit until it ends or must stop."""
 
 import asyncio
+import functools
 import time
 from contextlib import suppress
 from dataclasses import dataclass
@@ -12,6 +13,7 @@ from perdure._settings import Settings
 from perdure.approvals.authority import Authority
 from perdure.effects.crashes import CrashHook
 from perdure.effects.metering import Meter
+from perdure.effects.narration import Courier
 from perdure.effects.scope import Attempt, drain
 from perdure.graphs.changes import Changes
 from perdure.graphs.progress import Observer
@@ -60,8 +62,13 @@ class Stepper:
     settings: Settings
     authority: Authority
     lookout: Lookout
+    courier: Courier
     observe: Observer
     crash: CrashHook
+
+    @functools.cached_property
+    def _shelf(self) -> Shelf:
+        return Shelf(self.settings.artifacts, self.database.cipher)
 
     async def advance(self, request: Advance, run_id: str, attempt_number: int, clock_lead: float) -> Outcome:
         """`clock_lead` is how far Temporal's clock is ahead of ours, as it is when a test skips time."""
@@ -90,10 +97,11 @@ class Stepper:
                 max_attempts=settings.max_attempts,
                 crash=self.crash,
                 meter=meter,
-                shelf=Shelf(settings.artifacts, self.database.cipher),
+                shelf=self._shelf,
             )
             changes = Changes(attempt, notify=bool(self.graph.rules.notify or settings.webhook_url))
-            return await self._watch(attempt, Visit(self.graph, request, changes, self.observe))
+            with self.courier.serving(attempt.narrator, lambda: attempt.write(lambda session: None)):
+                return await self._watch(attempt, Visit(self.graph, request, changes, self.observe))
         except LeaseLost:
             return Outcome(kind=Kind.ADRIFT)  # if Temporal has given up on this attempt, nobody reads that
         except Abort as abort:

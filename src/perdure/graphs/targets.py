@@ -8,7 +8,7 @@ import traceback
 from collections.abc import Collection, Sequence
 from pathlib import Path
 from types import ModuleType
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from pydantic import BaseModel, ConfigDict
 
@@ -16,6 +16,9 @@ from perdure._errors import Refused
 from perdure._settings import load_settings
 from perdure._text import brief
 from perdure.graphs.project import FILE_NAME, Project
+
+if TYPE_CHECKING:
+    from perdure.graphs.served import ServedGraph
 
 _FORMS = f"[NAME=]FILE.py:attr, [NAME=]module:attr, or a graph's name in {FILE_NAME}"
 
@@ -50,6 +53,15 @@ class Target(BaseModel):
                 raise Refused(f"{where} has no {self.attribute!r}.{_suggestion(module)}")
             found = getattr(found, part)
         return found
+
+    def served(self, graph: object, build: str | None, *, lend: bool = True) -> "ServedGraph":
+        """What `load` gave, under the rules of its perdure.toml."""
+        from perdure.graphs.config_file import read_rules
+        from perdure.graphs.served import ServedGraph
+
+        return ServedGraph(
+            self.name, graph, self.model_dump_json(), read_rules(self.config, self.name, lend=lend), build
+        )
 
 
 def resolve(specs: Sequence[str], ignore: Collection[str] = ()) -> list[Target]:

@@ -20,7 +20,7 @@ from perdure._messages import PAUSE_PREFIX, Advance, Kind, Outcome, is_perdures_
 from perdure._text import brief
 from perdure.effects.artifacts import first_missing
 from perdure.effects.crashes import Point
-from perdure.effects.scope import Attempt
+from perdure.effects.scope import Attempt, here
 from perdure.graphs import credentials, ending, internals, upgrading
 from perdure.graphs.carrying import Carrier
 from perdure.graphs.changes import Changes
@@ -36,6 +36,7 @@ from perdure.graphs.progress import Happened, Observer, Progress
 from perdure.graphs.referee import Referee
 from perdure.graphs.running import Ending, TaskRunner
 from perdure.graphs.served import BrokenFactory, ServedGraph, config_for
+from perdure.graphs.telling import Teller
 from perdure.storage import alarms, questions, replies, threads, turns
 from perdure.storage.alarms import Alarm, Bell
 from perdure.storage.checkpoints import Checkpoints
@@ -78,7 +79,7 @@ class Visit:
         outcome = await self._dispatch()
         if attempt.tool_replies and outcome.kind not in (Kind.NEXT, Kind.DONE, Kind.COMPLETED):
             self._changes.add(replies.keep, dict(attempt.tool_replies))
-        if self._changes.pending or work is None:
+        if self._changes.pending or work is None or attempt.narrator.waiting_since:
             outcome = outcome.model_copy(update={"agenda": await attempt.awrite(self._changes.commit)})
         if work and outcome.kind in (Kind.DONE, Kind.NEXT, Kind.COMPLETED):
             attempt.reach(Point.AFTER_CHECKPOINT, work.node)
@@ -175,7 +176,13 @@ class Visit:
             await carrier.pick_up()
             await loop.saved()
             self._checkpoint = loop.checkpoint
-            return await self._do_part(loop) or await self._go_on(loop, graph, carrier, loaded.updates)
+            teller = Teller(attempt, loop, is_new=loaded.saved is None)
+            is_closing = loop.due and all(map(loop.is_finished, loop.due))
+            if loaded.saved and self._request.work is None and not is_closing:
+                await attempt.awrite(teller.whole())
+            return await self._do_part(loop) or await self._go_on(
+                loop, graph, carrier, teller, loaded.updates
+            )
 
     async def _admit(self, loaded: _Loaded, outline: Outline, *, look_for_artifacts: bool) -> None:
         """Take the thread on under this version of the graph, or raise `Obstacle`."""
@@ -217,11 +224,14 @@ class Visit:
                 return stop
         return None if work.whole else Outcome(kind=Kind.DONE)
 
-    async def _go_on(self, loop: Loop, graph: Graph, carrier: Carrier, updates: Updates) -> Outcome:
+    async def _go_on(
+        self, loop: Loop, graph: Graph, carrier: Carrier, teller: Teller, updates: Updates
+    ) -> Outcome:
         while True:
             is_entering = bool(loop.due) and all(map(internals.is_entry_task, loop.due))
             if not is_entering:
-                await updates.apply(loop, graph, self._attempt, self._checkpoints)
+                if await updates.apply(loop, graph, self._attempt, self._checkpoints):
+                    await self._attempt.awrite(teller.whole())
                 if self._thread.stopping:
                     return AT_REST
             if pause := loop.pause():
@@ -232,13 +242,14 @@ class Visit:
             loop.require_steps_left()
             if not loop.due:
                 self._changes.add(threads.keep_result, carrier.storable(loop.output()))
+                self._changes.pending.append(teller.whole())
                 return Outcome(kind=Kind.COMPLETED)
             if not all(map(loop.is_finished, loop.due)):
                 if not carrier.is_holding and not is_entering:
                     return plan(loop, together=carrier.is_needed)
                 if stop := await self._run_tasks(loop, loop.due):
                     return stop
-            loop.close_step()
+            self._checkpoints.with_next_write(teller.of_step(loop.close_step()))
             carrier.hand_on()
             await loop.saved()
             self._moved, self._node, self._referee.asked = (
@@ -296,6 +307,7 @@ class Visit:
         return Outcome(kind=Kind.FAILED, reason=brief(reason, 1000))
 
     def _tell_retry(self, node: str, detail: str) -> None:
+        self._attempt.narrator.tell("retrying", node=node, reason=detail)
         self._observe(Progress(self._thread.id, Happened.RETRYING, node, detail=detail))
 
     def _write_custom(self, value: Any) -> None:
@@ -303,4 +315,6 @@ class Visit:
             node = get_config()["metadata"]["langgraph_node"]
         except (RuntimeError, KeyError):  # called from a thread of the node's own
             node = self._node
+        step = scope.place if (scope := here().scope) else None
+        self._attempt.narrator.tell("custom", step=step, node=node, name=None, value=value)
         self._observe(Progress(self._thread.id, Happened.CUSTOM, node or "", detail=value))

@@ -17,7 +17,7 @@ from perdure._errors import Refused
 from perdure._messages import is_interrupt
 from perdure._status import ENDED
 from perdure._text import brief, readable, to_json
-from perdure.storage import decisions, ledger, questions, threads
+from perdure.storage import decisions, events, ledger, questions, threads
 from perdure.storage.database import Private, Row, Session
 from perdure.storage.decisions import Vote
 from perdure.storage.decoding import decode
@@ -306,3 +306,9 @@ def _record(session: Session, thread_id: str, answer_id: str, verdict: Verdict) 
 
 def _set_winner(session: Session, thread_id: str, question_id: str, answer_id: str | None) -> None:
     questions.change(session, thread_id, question_id, answer_id=answer_id)
+    if answer_id is None:
+        questions.tell(session, thread_id, question_id)
+    elif is_interrupt(question_id):
+        answer = _find(session, thread_id, answer_id)
+        value = json.loads(answer["value_json"])
+        events.add(session, thread_id, "answer", id=question_id, value=value, by=answer["sender"])

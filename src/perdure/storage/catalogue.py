@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from perdure._errors import Refused
 from perdure._shape import Shape
 from perdure._text import brief
-from perdure.storage.database import Session
+from perdure.storage.database import Row, Session
 
 
 @dataclass(frozen=True)
@@ -30,12 +30,19 @@ def look_up(session: Session, task_queue: str, name: str) -> Listing | None:
     """None if no worker has served the queue yet. Raises `Refused` if they have, but not this graph."""
     row = session.row("SELECT * FROM perdure_graphs WHERE task_queue = ? AND name = ?", [task_queue, name])
     if row:
-        return Listing(name, Shape.model_validate_json(row["shape_json"]), row["source_json"])
-    if known := session.rows(
-        "SELECT name FROM perdure_graphs WHERE task_queue = ? ORDER BY name", [task_queue]
-    ):
+        return _listing(row)
+    if known := every(session, task_queue):
         raise Refused(
             f"Unknown graph {name!r}. Workers on task queue {task_queue!r} have served: "
-            f"{brief(', '.join(row['name'] for row in known))}. Start a worker with this graph first."
+            f"{brief(', '.join(each.name for each in known))}. Start a worker with this graph first."
         )
     return None
+
+
+def every(session: Session, task_queue: str) -> list[Listing]:
+    sql = "SELECT * FROM perdure_graphs WHERE task_queue = ? ORDER BY name"
+    return [_listing(row) for row in session.rows(sql, [task_queue])]
+
+
+def _listing(row: Row) -> Listing:
+    return Listing(row["name"], Shape.model_validate_json(row["shape_json"]), row["source_json"])

@@ -8,8 +8,8 @@ import asyncio
 import base64
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Protocol, TypeVar
@@ -24,6 +24,8 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 Row = dict[str, Any]
+News = dict[str, bool]
+"""The threads that have changed, and for each whether its status has."""
 
 PATIENCE_SECONDS = 15
 """How long a query is tried again while the database is away."""
@@ -49,6 +51,11 @@ class Session(ABC):
     writes_table: str
     """Where LangGraph's saver keeps tasks' writes."""
     cipher = Cipher(None)
+    news: News
+
+    def announce(self, thread_id: str, *, of_status: bool) -> None:
+        """Wake the thread's watchers, in every process, once this transaction has been committed."""
+        self.news[thread_id] = of_status or self.news.get(thread_id, False)
 
     def execute(self, sql: str, parameters: Sequence[Any] = ()) -> int:
         """Returns the number of rows changed."""
@@ -125,12 +132,20 @@ class Database(ABC):
 
     def __init__(self, threads: int) -> None:
         self._executor = ThreadPoolExecutor(threads, thread_name_prefix="perdure-db")
+        self.on_commit: Callable[[News], None] = lambda news: None
 
     @abstractmethod
     def _session(self) -> AbstractContextManager[Session]: ...
 
     @abstractmethod
     def _is_outage(self, error: Exception) -> bool: ...
+
+    @abstractmethod
+    def listen(self) -> Iterator[News | None]:
+        """What other processes have changed, several times a second. None if that may be anything.
+
+        Raises `Unavailable` when its connection is lost.
+        """
 
     def close(self) -> None:
         self._executor.shutdown(cancel_futures=True)
@@ -141,7 +156,7 @@ class Database(ABC):
         while True:
             try:
                 with self._session() as session:
-                    session.cipher = self.cipher
+                    session.cipher, session.news = self.cipher, {}
                     return query(session)
             except Exception as error:
                 if not self._is_outage(error):
@@ -156,7 +171,10 @@ class Database(ABC):
 
         def transact(session: Session) -> T:
             with session.transaction():
-                return change(session)
+                result = change(session)
+            if session.news:
+                self.on_commit(session.news)
+            return result
 
         return self.read_sync(transact)
 
@@ -165,6 +183,10 @@ class Database(ABC):
 
     async def write(self, change: Callable[[Session], T]) -> T:
         return await self.offload(lambda: self.write_sync(change))
+
+    def begin(self, call: Callable[[], T]) -> "Future[T]":
+        """As `offload`, for a caller with no event loop."""
+        return self._executor.submit(call)
 
     async def offload(self, call: Callable[[], T]) -> T:
         """Run `call` on the database's own threads, which busy nodes cannot use up."""

@@ -3,7 +3,6 @@
 import dataclasses
 import json
 import time
-import unicodedata
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -11,6 +10,7 @@ from typing import Any
 from perdure._approval import Approval, Authorization
 from perdure._shape import kind_of
 from perdure._text import brief, jsonable
+from perdure.storage.audiences import person
 from perdure.storage.database import Private, Row, Session
 from perdure.storage.decoding import decode
 from perdure.storage.encoding import encode, fingerprint
@@ -107,12 +107,12 @@ def _bar(
 ) -> str | None:
     if policy.role is not None and policy.role not in roles:
         return f"{by} lacks the role {policy.role!r}, which this approval needs."
-    if policy.among and _person(by) not in map(_person, policy.among):
+    if policy.among and person(by) not in map(person, policy.among):
         return f"{by} is not among this action's approvers: {brief(', '.join(policy.among))}."
     if policy.not_requester and approves:
         if requester is None:
             return "The approver must not be the requester, and this thread was started without `by`."
-        if _person(by) == _person(requester):
+        if person(by) == person(requester):
             return f"{by} started this thread, so someone else must approve."
     return None
 
@@ -126,7 +126,7 @@ def count(session: Session, thread_id: str, question: Question, vote: Vote) -> b
         "AND verdict = 'accepted' ORDER BY sent_at"
     )
     earlier = [read_vote(row) for row in session.rows(sql, [thread_id, question.id])]
-    latest = {_person(each.by): each for each in [*earlier, vote] if isinstance(each, Vote)}
+    latest = {person(each.by): each for each in [*earlier, vote] if isinstance(each, Vote)}
     agreeing = [
         each
         for each in latest.values()
@@ -214,8 +214,3 @@ def _insert(
 def _outcome(asked: dict[str, Any], vote: Vote) -> tuple[bool, str]:
     """Votes agree only if they are for the very same arguments."""
     return vote.approves, fingerprint({**asked["arguments"], **jsonable(vote.edits)}, normalise=True)
-
-
-def _person(name: str) -> str:
-    """One person cannot count twice by typing their name another way."""
-    return unicodedata.normalize("NFKC", name).casefold().strip()

@@ -1,7 +1,7 @@
 """PostgreSQL, for many machines, on a pool that checks each connection before lending it."""
 
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
@@ -12,7 +12,7 @@ from psycopg_pool import ConnectionPool
 
 from perdure._errors import Refused, Unavailable
 from perdure._text import brief
-from perdure.storage.database import Database, Row, Session
+from perdure.storage.database import Database, News, Row, Session
 
 if TYPE_CHECKING:
     from langgraph.checkpoint.base import BaseCheckpointSaver
@@ -24,6 +24,7 @@ _MIGRATION_LOCK = int.from_bytes(b"perdure")
 
 
 _APPLICATION = "perdure"
+_CHANNEL = "perdure_events"
 
 # A worker frozen inside a transaction keeps its locks. Whoever waits for a lock ends such sessions, and
 # tries again. The server's own idle timeout would miss one that froze half-way through a statement.
@@ -66,6 +67,7 @@ class Postgres(Database):
                 f"Cannot reach the database {self.name}: {cause}. Start it, or correct PERDURE_DATABASE_URL."
             ) from error
         super().__init__(threads=pool_size)
+        self._connect: Callable[[], _Connection] = lambda: psycopg.connect(url, **options)
         self._pool: ConnectionPool[_Connection] = ConnectionPool(
             url,
             kwargs=options,
@@ -81,6 +83,28 @@ class Postgres(Database):
         super().close()
         self._pool.close()
 
+    def listen(self) -> Iterator[News | None]:
+        try:
+            with self._connect() as connection:
+                # A pooler makes up the process id that it reports, and would not pass notifications on.
+                is_direct = connection.execute("SELECT pg_backend_pid() AS pid").fetchall() == [
+                    {"pid": connection.info.backend_pid}
+                ]
+                if is_direct:
+                    connection.execute(f"LISTEN {_CHANNEL}")
+                    yield None
+                while is_direct:
+                    news: News = {}
+                    for notice in connection.notifies(timeout=0.1, stop_after=1):
+                        id = notice.payload[1:]
+                        news[id] = notice.payload[0] == "s" or news.get(id, False)
+                    yield news
+        except psycopg.Error as error:
+            raise Unavailable(str(error)) from error
+        while True:
+            yield None
+            time.sleep(0.03)
+
     def _check(self, connection: _Connection) -> None:
         try:
             ConnectionPool.check_connection(connection)
@@ -93,7 +117,7 @@ class Postgres(Database):
     def _session(self) -> Iterator[Session]:
         with self._pool.connection() as connection:
             try:
-                yield _Session(connection)
+                yield _Session(connection, self._connect)
             except psycopg.errors.LockNotAvailable:
                 connection.execute(_END_STALLED, [_APPLICATION, self._stall_seconds])
                 raise
@@ -106,8 +130,8 @@ class Postgres(Database):
 class _Session(Session):
     lock_row, writes_table = " FOR NO KEY UPDATE", "checkpoint_writes"
 
-    def __init__(self, connection: _Connection) -> None:
-        self._connection = connection
+    def __init__(self, connection: _Connection, connect: Callable[[], _Connection]) -> None:
+        self._connection, self._connect = connection, connect
 
     def _execute(self, sql: str, parameters: Sequence[Any]) -> int:
         return self._connection.execute(sql.replace("?", "%s"), parameters).rowcount
@@ -126,17 +150,26 @@ class _Session(Session):
         with self._connection.transaction():
             self._connection.execute("SET LOCAL lock_timeout = '500ms'")
             yield
+            for thread_id, of_status in self.news.items():
+                self._connection.execute("SELECT pg_notify(%s, %s)", [_CHANNEL, "es"[of_status] + thread_id])
 
     @contextmanager
     def migration_lock(self) -> Iterator[None]:
-        # LangGraph builds indexes CONCURRENTLY, which waits for every running statement. One that was
-        # blocked on this lock would deadlock with it, so ask without blocking.
-        while not self.row("SELECT 1 WHERE pg_try_advisory_lock(?)", [_MIGRATION_LOCK]):
-            time.sleep(0.05)
-        try:
-            yield
-        finally:
-            self.rows("SELECT pg_advisory_unlock(?)::text", [_MIGRATION_LOCK])
+        """Held by a transaction on a connection of its own, as a pooler would lose a session's lock.
+
+        LangGraph builds indexes CONCURRENTLY, which waits for every running statement. One that was
+        blocked on this lock would deadlock with it, so ask without blocking.
+        """
+        with self._connect() as holder:
+            while True:
+                with holder.transaction():
+                    holder.execute("SET TRANSACTION ISOLATION LEVEL READ COMMITTED")
+                    if holder.execute(
+                        f"SELECT 1 WHERE pg_try_advisory_xact_lock({_MIGRATION_LOCK})"
+                    ).fetchall():
+                        yield
+                        return
+                time.sleep(0.05)
 
     def saver(self, serde: "SerializerProtocol") -> "BaseCheckpointSaver[str]":
         from langgraph.checkpoint.postgres import PostgresSaver

@@ -14,10 +14,12 @@ from perdure._messages import (
     BUDGET_PREFIX,
     PAUSE_PREFIX,
     WAIT_PREFIX,
+    is_interrupt,
     is_perdures_own,
 )
 from perdure._status import Interrupt
 from perdure._text import brief, to_json
+from perdure.storage import audiences, events
 from perdure.storage.database import Private, Row, Session
 from perdure.storage.decoding import decode
 from perdure.storage.encoding import encode
@@ -155,8 +157,19 @@ def ask(
                 schema_json=Private(None if item.schema is None else to_json(item.schema)),
                 asked_at=time.time(),
                 version=version,
+                audience=audiences.of_policy(item.value["policy"])
+                if item.id.startswith(APPROVAL_PREFIX)
+                else "",
             )
     return new
+
+
+def tell(session: Session, thread_id: str, question_id: str) -> None:
+    """Put a new question in the event log."""
+    if is_interrupt(question_id) and (question := find(session, thread_id, question_id)):
+        events.add(
+            session, thread_id, "question", **vars(question.as_interrupt(json.loads(question.value_json)))
+        )
 
 
 def change(session: Session, thread_id: str, question_id: str, **columns: Any) -> None:
@@ -196,7 +209,7 @@ def at_checkpoint(session: Session, thread_id: str, checkpoint: str) -> StepQues
         if row["withdrawn"]:
             step.withdrawn[id] = step.withdrawn.get(id, 0) + 1
             continue
-        step.standing[id] = _question(row)
+        step.standing[id] = from_row(row)
         if row["answer"] is not None:
             step.answers[id] = decode(row["answer"])
         if row["closed_at"] is None:
@@ -208,7 +221,7 @@ def find(session: Session, thread_id: str, question_id: str) -> Question | None:
     row = session.row(
         "SELECT * FROM perdure_questions WHERE thread_id = ? AND id = ?", [thread_id, question_id]
     )
-    return _question(row) if row else None
+    return from_row(row) if row else None
 
 
 def unanswered(session: Session, thread_id: str) -> list[Question]:
@@ -216,7 +229,7 @@ def unanswered(session: Session, thread_id: str) -> list[Question]:
         "SELECT * FROM perdure_questions WHERE thread_id = ? AND answer_id IS NULL AND closed_at IS NULL "
         "ORDER BY position, asked_at"
     )
-    return [_question(row) for row in session.rows(sql, [thread_id])]
+    return [from_row(row) for row in session.rows(sql, [thread_id])]
 
 
 def blocks_on(session: Session, thread_id: str, effect_id: str) -> list[Question]:
@@ -231,7 +244,7 @@ def answered_and_unused(session: Session, thread_id: str) -> tuple[str, ...]:
     return tuple(row["id"] for row in session.rows(sql, [thread_id]))
 
 
-def _question(row: Row) -> Question:
+def from_row(row: Row) -> Question:
     same = ("id", "node", "value", "value_json", "answer_id", "version", "expires_at", "escalated_to")
     return Question(
         **{name: row[name] for name in same},

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from perdure._durations import moment_or_seconds
-from perdure._errors import BadValue, Refused
+from perdure._errors import BadValue, Invalid
 from perdure._limits import Budget, Timers, read_as
 from perdure._text import brief, printable
 from perdure.storage.encoding import encode, fingerprint
@@ -61,17 +61,17 @@ class Request:
 
 def checked_name(what: str, name: Any) -> str:
     if not isinstance(name, str) or not name.strip():
-        raise Refused(f"The {what} must be text, and not empty.")
+        raise Invalid(f"The {what} must be text, and not empty.")
     if printable(name) != name or "\n" in name or "\t" in name:
-        raise Refused(f"The {what} '{brief(name, 80)}' holds a control character or a lone surrogate.")
+        raise Invalid(f"The {what} '{brief(name, 80)}' holds a control character or a lone surrogate.")
     if len(name.encode()) > MAX_NAME_BYTES:
-        raise Refused(f"The {what} '{brief(name, 40)}' is too long. The limit is {MAX_NAME_BYTES} bytes.")
+        raise Invalid(f"The {what} '{brief(name, 40)}' is too long. The limit is {MAX_NAME_BYTES} bytes.")
     return name
 
 
 def checked_input(input: Any) -> bytes:
     if type(input).__module__ == "langgraph.types":
-        raise Refused(f"The input is a {type(input).__name__}. Give the graph's own input.")
+        raise Invalid(f"The input is a {type(input).__name__}. Give the graph's own input.")
     return checked_value("input", input)
 
 
@@ -84,7 +84,7 @@ def checked_value(what: str, value: Any) -> bytes:
             for name, item in value.items():
                 if not can_store(item):
                     where = f"The field {name!r} of the {what}"
-        raise Refused(
+        raise Invalid(
             f"{where} cannot be saved: {error}. Use plain data, a dataclass or a pydantic model."
         ) from None
     if len(encoded) > MAX_VALUE_BYTES:
@@ -92,8 +92,8 @@ def checked_value(what: str, value: Any) -> bytes:
     return encoded
 
 
-def too_large(what: str) -> Refused:
-    return Refused(
+def too_large(what: str) -> Invalid:
+    return Invalid(
         f"The {what} is over the limit of {MAX_VALUE_BYTES // 2**20} MiB. Pass a path or a URL instead."
     )
 
@@ -108,26 +108,26 @@ def can_store(value: Any) -> bool:
 
 def _checked_config(thread: str, config: Any) -> dict[str, Any]:
     if not isinstance(config, Mapping):
-        raise Refused('The config must be an object, such as {"configurable": {"tenant": "acme"}}.')
+        raise Invalid('The config must be an object, such as {"configurable": {"tenant": "acme"}}.')
     checked: dict[str, Any] = {}
     loose: dict[str, Any] = {}
     for key, value in config.items():
         if value is None:
             continue
         if key in ("callbacks", "run_id"):
-            raise Refused(f"The config's {key!r} cannot travel to a worker. Set it with graph.with_config().")
+            raise Invalid(f"The config's {key!r} cannot travel to a worker. Set it with graph.with_config().")
         if key not in _CONFIG_TYPES:
             loose[key] = value  # LangGraph treats any other key as configurable
         elif not isinstance(value, _CONFIG_TYPES[key]) or (isinstance(value, int) and value < 1):
-            raise Refused(
+            raise Invalid(
                 f"The config's {key!r} cannot be {brief(repr(value), 40)}. See LangChain's RunnableConfig."
             )
         else:
             checked[key] = value
     configurable = {**checked.pop("configurable", {}), **loose}
     if configurable.pop("thread_id", thread) != thread:
-        raise Refused("The config's thread_id differs from the thread's id. Give it as the id alone.")
+        raise Invalid("The config's thread_id differs from the thread's id. Give it as the id alone.")
     for key in configurable:
         if not isinstance(key, str) or key in _RESERVED or key.startswith("__pregel"):
-            raise Refused(f"The configurable key {key!r} belongs to LangGraph. Leave it out.")
+            raise Invalid(f"The configurable key {key!r} belongs to LangGraph. Leave it out.")
     return {**checked, "configurable": configurable}

@@ -59,6 +59,7 @@ def delete(session: Session, thread_id: str, shelf: Shelf) -> None:
         [thread_id],
     )
     session.execute("DELETE FROM perdure_threads WHERE id = ?", [thread_id])
+    session.announce(thread_id, of_status=True)
     for table in ("checkpoints", session.writes_table, "checkpoint_blobs"):
         if session.has_table(table):
             session.execute(f"DELETE FROM {table} WHERE thread_id = ?", [thread_id])

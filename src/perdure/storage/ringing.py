@@ -28,6 +28,7 @@ def announce(
             alarms.add(session, thread_id, alarm)
             if alarm.bell is Bell.EXPIRE:
                 questions.change(session, thread_id, ask.id, expires_at=alarm.due_at)
+        questions.tell(session, thread_id, ask.id)
         if notify and is_interrupt(ask.id):
             notices.post(session, thread_id, ask.id, "asked")
         elif notify and ask.id.startswith((BLOCK_PREFIX, BUDGET_PREFIX)):

@@ -7,7 +7,7 @@ from perdure._cipher import cipher_for, missing_key
 from perdure._errors import PerdureError, Refused, Unavailable
 from perdure._settings import Settings
 from perdure._text import brief
-from perdure.storage import facts
+from perdure.storage import backfills, facts
 from perdure.storage.database import Database, Session
 
 
@@ -70,6 +70,8 @@ def _migrate(session: Session, name: str) -> None:
                     "(version INTEGER PRIMARY KEY, applied_at DOUBLE PRECISION)"
                 )
                 session.script(script.read_text(encoding="utf-8"))
+                if backfill := backfills.AFTER.get(number):
+                    backfill(session)
                 session.execute("INSERT INTO perdure_migrations VALUES (?, ?)", [number, time.time()])
 
 

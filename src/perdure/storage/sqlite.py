@@ -5,13 +5,14 @@ import functools
 import queue
 import sqlite3
 import threading
+import time
 from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from perdure._errors import Unavailable
-from perdure.storage.database import Database, Row, Session
+from perdure.storage.database import Database, News, Row, Session
 
 if TYPE_CHECKING:
     from langgraph.checkpoint.base import BaseCheckpointSaver
@@ -44,6 +45,18 @@ class Sqlite(Database):
         with suppress(queue.Empty):
             while True:
                 self._idle.get_nowait().connection.close()
+
+    def listen(self) -> Iterator[News | None]:
+        """SQLite notifies nobody, but whether anyone has committed is a look at shared memory."""
+        try:
+            with closing(sqlite3.connect(self._path, isolation_level=None)) as connection:
+                seen = None
+                while True:
+                    before, seen = seen, connection.execute("PRAGMA data_version").fetchone()
+                    yield {} if seen == before else None
+                    time.sleep(0.015)
+        except sqlite3.Error as error:
+            raise Unavailable(str(error)) from error
 
     @contextmanager
     def _session(self) -> Iterator[Session]:

@@ -38,14 +38,16 @@ def read_status(session: Session, thread: ThreadRecord, typed: bool) -> Status:
         stopping=thread.stopping.value if thread.stopping and state is State.RUNNING else None,
         turn=thread.turn,
         queued_turns=orders.count_queued(session, thread.id, "send"),
-        deadline=None if deadline is None else _moment(deadline),
-        wakes_at=None if wakes_at is None else _moment(wakes_at),
+        deadline=None if deadline is None else moment(deadline),
+        wakes_at=None if wakes_at is None else moment(wakes_at),
         callbacks=[name for wait in waits if (name := json.loads(wait.value_json)["callback"])],
         version=thread.version,
+        owner=thread.owner,
+        metadata=threads.read_metadata(session, thread.id),
         result=threads.read_json(session, thread.id, "result") if state is State.COMPLETED else None,
         error=(threads.read_json(session, thread.id, "error") or reason) if state is State.FAILED else None,
-        created_at=_moment(thread.created_at),
-        updated_at=_moment(thread.updated_at),
+        created_at=moment(thread.created_at),
+        updated_at=moment(thread.updated_at),
     )
 
 
@@ -56,5 +58,5 @@ def _value(question: Question, typed: bool) -> Any:
     return json.loads(question.value_json)
 
 
-def _moment(seconds: float) -> datetime:
+def moment(seconds: float) -> datetime:
     return datetime.fromtimestamp(seconds, UTC)

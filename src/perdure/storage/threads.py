@@ -2,17 +2,18 @@
 
 import json
 import time
+from collections.abc import Mapping
 from dataclasses import dataclass
 from enum import StrEnum
 from typing import Any
 
-from perdure._errors import Refused
+from perdure._errors import Refused, Unknown
 from perdure._limits import Timers
-from perdure._messages import Execution
+from perdure._messages import Execution, is_interrupt
 from perdure._secrets import redact
 from perdure._status import ENDED, State
-from perdure._text import brief, to_json
-from perdure.storage import alarms, budgets, catalogue, journal, questions, untracked
+from perdure._text import brief, jsonable, to_json
+from perdure.storage import alarms, budgets, catalogue, events, journal, labels, questions, untracked
 from perdure.storage.database import Private, Row, Session
 from perdure.storage.decoding import decode
 from perdure.storage.encoding import encode
@@ -55,6 +56,7 @@ class ThreadRecord:
     created_at: float
     updated_at: float
     requester: str | None
+    owner: str | None
     turn: int
     stopping: Stop | None
     stop_reason: str | None
@@ -76,7 +78,7 @@ class ThreadRecord:
 _PLAIN = (
     *("id", "graph", "task_queue", "fingerprint", "retried_at", "reason", "created_at", "updated_at"),
     *("requester", "turn", "stop_reason", "obstacle", "obstacle_version", "version", "compensated_turn"),
-    *("fork_salt", "forked_at", "replay_floor"),
+    *("fork_salt", "forked_at", "replay_floor", "owner"),
 )
 _COLUMNS = ", ".join(
     [*_PLAIN, "source_json", "execution", "stage", "state", "stopping", "renames_json", "compensating"]
@@ -94,7 +96,11 @@ def find(session: Session, thread_id: str, *, lock: bool = False) -> ThreadRecor
 def get(session: Session, thread_id: str, *, lock: bool = False) -> ThreadRecord:
     if thread := find(session, thread_id, lock=lock):
         return thread
-    raise Refused(f"Unknown thread {thread_id!r}. `perdure list` shows the threads in this database.")
+    raise unknown(thread_id)
+
+
+def unknown(thread_id: str) -> Unknown:
+    return Unknown(f"Unknown thread {thread_id!r}. `perdure list` shows the threads in this database.")
 
 
 def live(session: Session, execution: Execution, *, lock: bool = False) -> ThreadRecord | None:
@@ -103,12 +109,33 @@ def live(session: Session, execution: Execution, *, lock: bool = False) -> Threa
     return thread if thread and thread.execution == execution and thread.state not in ENDED else None
 
 
-def newest(session: Session, state: State | None, graph: str | None, limit: int | None) -> list[ThreadRecord]:
-    filters = {name: value for name, value in {"state": state, "graph": graph}.items() if value is not None}
-    where = "".join(f" AND {name} = ?" for name in filters)
-    sql = f"SELECT {_COLUMNS} FROM perdure_threads WHERE TRUE{where} ORDER BY created_at DESC, id LIMIT ?"
-    most = 2**62 if limit is None else min(limit, 2**62)
-    return [_record(row) for row in session.rows(sql, [*map(str, filters.values()), most])]
+def newest(
+    session: Session,
+    state: State | None,
+    graph: str | None,
+    limit: int | None,
+    *,
+    owner: str | None = None,
+    metadata: Mapping[str, Any] | None = None,
+    before: tuple[float, str] | None = None,
+) -> list[ThreadRecord]:
+    """`before` is the time and the id of the last thread on the page before."""
+    filters = {"state = ?": state and state.value, "graph = ?": graph, "owner = ?": owner}
+    where = [condition for condition, value in filters.items() if value is not None]
+    values: list[Any] = [value for value in filters.values() if value is not None]
+    for name, value in (metadata or {}).items():
+        where.append("id IN (SELECT thread_id FROM perdure_labels WHERE label = ?)")
+        values.append(labels.label(name, jsonable(value)))
+    if before:
+        where.append("created_at <= ? AND (created_at < ? OR id > ?)")
+        values += [before[0], *before]
+    sql = (
+        f"SELECT {_COLUMNS} FROM perdure_threads WHERE {' AND '.join(where) or 'TRUE'} "
+        "ORDER BY created_at DESC, id LIMIT ?"
+    )
+    return [
+        _record(row) for row in session.rows(sql, [*values, 2**62 if limit is None else min(limit, 2**62)])
+    ]
 
 
 def next_execution(after: int = 0) -> int:
@@ -142,6 +169,7 @@ def register(
             created_at=now,
             updated_at=now,
             requester=request.by,
+            owner=request.by,
             timers=Private(request.timers),
         ):
             _furnish(session, request)
@@ -157,6 +185,9 @@ def register(
 def _furnish(session: Session, request: Request) -> None:
     _keep(session, request.thread, "input", request.encoded_input, None)
     journal.note(session, request.thread, "started", request.thread, f"Graph {request.graph}.", by=request.by)
+    if request.options.config.get("metadata"):
+        labels.attach(session, request.thread, labels.metadata(request.encoded_options))
+    _tell_status(session, get(session, request.thread))
     if request.budget:
         budgets.set_limits(session, request.thread, budgets.WHOLE, request.budget)
     if request.deadline is not None:
@@ -169,6 +200,7 @@ def forget(session: Session, execution: Execution) -> None:
         "DELETE FROM perdure_threads WHERE id = ? AND execution = ? AND stage <> 'admitted'",
         [execution.thread, execution.number],
     )
+    session.announce(execution.thread, of_status=True)
 
 
 def mark_launched(session: Session, execution: Execution) -> None:
@@ -195,6 +227,16 @@ def change(session: Session, execution: Execution, /, **columns: Any) -> None:
         for name, value in columns.items()
     ]
     _update(session, execution, ", ".join(f"{name} = ?" for name in columns), values)
+    if "state" in columns:
+        _tell_status(session, get(session, execution.thread))
+
+
+def _tell_status(session: Session, thread: ThreadRecord) -> None:
+    asked = [] if thread.state in (*ENDED, State.RUNNING) else questions.unanswered(session, thread.id)
+    status: dict[str, Any] = {"state": thread.state.value, "reason": thread.reason, "turn": thread.turn}
+    status["questions"] = [each.id for each in asked if is_interrupt(each.id)]
+    if (told := events.latest(session, thread.id, events.STATUS)) is None or told.data != status:
+        events.add(session, thread.id, events.STATUS, **status)
 
 
 def set_state(session: Session, execution: Execution, state: State, reason: str | None = None) -> None:
@@ -283,6 +325,16 @@ def read_options(session: Session, thread_id: str) -> Options:
         session.rows("SELECT options FROM perdure_threads WHERE id = ?", [thread_id])[0]["options"]
     )
     return Options(context, config)
+
+
+def read_metadata(session: Session, thread_id: str) -> dict[str, Any]:
+    """A thread without labels has none, so its options, which may be large, need not be read."""
+    sql = (
+        "SELECT options FROM perdure_threads t WHERE id = ? "
+        "AND EXISTS (SELECT 1 FROM perdure_labels WHERE thread_id = t.id)"
+    )
+    row = session.row(sql, [thread_id])
+    return labels.metadata(row["options"]) if row else {}
 
 
 def read_value(session: Session, thread_id: str, name: str) -> Any:

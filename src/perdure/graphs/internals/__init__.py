@@ -4,7 +4,7 @@ Importing this package hooks the making of loops and scratchpads, and the runnin
 Perdure task the hooks hand straight over to LangGraph.
 """
 
-from perdure.graphs.internals import hooks
+from perdure.graphs.internals import hooks, streaming
 from perdure.graphs.internals.amending import rewritten
 from perdure.graphs.internals.driver import Entry, Loop, open_loop
 from perdure.graphs.internals.helpers import (
@@ -40,3 +40,4 @@ __all__ = [
 ]
 
 hooks.install()
+streaming.install()

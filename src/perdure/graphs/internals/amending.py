@@ -86,7 +86,8 @@ def wind_up(loop: PregelLoop, recall: Callable[[str], Any]) -> set[str]:
                 state_after(loop, writes)
                 written |= write(loop, writes)
     for name in fields:
-        if replies := messages.closings(value_of(loop, name), recall):
+        incoming = loop.input.get(name) if isinstance(loop.input, dict) else None
+        if replies := messages.closings(value_of(loop, name), recall, incoming):
             written |= write(loop, [(name, appended(loop, name, replies))])
     return written
 

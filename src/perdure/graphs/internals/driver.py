@@ -153,6 +153,12 @@ class Loop:
     def fields(self) -> list[str]:
         return amending.state_fields(self._root)
 
+    def state(self) -> dict[str, Any]:
+        """The fields that a checkpoint would hold. These are the live values, not copies."""
+        channels = self._root.channels
+        tracked = (name for name in self.fields if name not in self._untracked)
+        return {name: channels[name].get() for name in tracked if channels[name].is_available()}
+
     def must_wait(self, edit: Edit) -> bool:
         return bool(self.due) and amending.must_wait(self._root, edit)
 
@@ -241,19 +247,23 @@ class Loop:
         await drain(report.effects.in_flight)
         return report
 
-    def close_step(self) -> None:
-        """Apply the finished tasks' writes and begin saving the next checkpoint."""
+    def close_step(self) -> dict[str, list[Any]]:
+        """Apply the finished tasks' writes, which it returns, and begin saving the next checkpoint."""
         root = self._root
         for task in self.due:
             if task.id not in root.tasks:
                 self._prepare(task)
-        self._version_mutated_state()
+        written: dict[str, list[Any]] = {}
+        for channel, value in (write for each in root.tasks.values() for write in each.writes):
+            written.setdefault(channel, []).append(value)
+        self._version_mutated_state(written)
         # Breakpoints are read from the checkpoint, so that running this again cannot step over one.
         with suppress(GraphInterrupt):
             root.after_tick()
         self._answered, self._edits = (), ()
         root.config[keys.CONF][keys.CONFIG_KEY_RESUMING] = False
         self._plan()
+        return written
 
     async def saved(self) -> None:
         """Wait until the latest checkpoint has been committed."""
@@ -367,10 +377,9 @@ class Loop:
         # `run` reports a task's error. The loop must not raise it a second time as it closes.
         return self._root.submit(call, *args, **{**options, "__reraise_on_exit__": False})
 
-    def _version_mutated_state(self) -> None:
+    def _version_mutated_state(self, written: Collection[str]) -> None:
         """The PostgreSQL saver skips channels with no new version, and would lose a change made in place."""
         root = self._root
-        written = {channel for task in root.tasks.values() for channel, _ in task.writes}
         versions: Any = root.checkpoint["channel_versions"]
         for name, value in root.checkpoint["channel_values"].items():
             unwritten = name not in written and name not in root.trigger_to_nodes and name != keys.TASKS
