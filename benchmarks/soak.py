@@ -36,9 +36,9 @@ GRAPH = f"soak={Path(__file__).with_name('soak_graph.py')}:graph"
 
 
 class Service(BaseHTTPRequestHandler):
-    tickets = defaultdict(list)  # noqa: RUF012
-    entries = defaultdict(list)  # noqa: RUF012
-    calling = Counter()  # noqa: RUF012
+    tickets = defaultdict(list)
+    entries = defaultdict(list)
+    calling = Counter()
 
     def do_GET(self):
         url = urlsplit(self.path)

@@ -208,6 +208,7 @@ class Harness:
             artifact_dir=None,
             deployment=None,
             crash_at=None,
+            token=None,
         )
 
     def _serve(self, graphs: Mapping[str, Any], **options: Any) -> AbstractAsyncContextManager["Client"]:

@@ -1,7 +1,6 @@
 """What each command does, in terms of the client and the worker."""
 
 import asyncio
-import shlex
 import uuid
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from contextlib import asynccontextmanager, suppress
@@ -10,13 +9,12 @@ from typing import Any
 
 from perdure._backend import Backend
 from perdure._errors import Refused
-from perdure._messages import graph_queue
 from perdure._settings import load_settings
 from perdure._status import State
 from perdure._temporal.connection import configured_target
 from perdure.approvals import signing
 from perdure.cli import reports
-from perdure.cli.following import as_served, follow, own_worker, show, unless
+from perdure.cli.following import follow, own_worker, show, unless
 from perdure.cli.process import Exit
 from perdure.cli.screen import Screen
 from perdure.client import Client, Thread
@@ -65,47 +63,6 @@ async def run(screen: Screen, spec: str | None, new: NewThread, ignore: Sequence
             else:
                 thread = await new.start(client, target.name, thread_id)
             return await follow(thread, screen, broken)
-
-
-async def work(
-    screen: Screen, specs: Sequence[str], ignore: Sequence[str], dev_port: int | None, **settings: Any
-) -> int:
-    targets = resolve(specs, ignore)
-    loaded = [(target, target.load()) for target in targets]
-
-    from perdure.worker import serve
-
-    async with await connect(apply_env=False, **settings) as client:
-        backend = client._backend
-        graphs = [as_served(target, graph, backend.settings.build_id) for target, graph in loaded]
-        await backend.warm_up(ui=dev_port is not None, port=dev_port or 0)
-        async with serve(
-            backend,
-            graphs,
-            observe=lambda each: screen.progress(each, with_thread=True),
-            drain=backend.settings.drain_seconds,
-        ) as broken:
-            server, names = backend.server, [graph.name for graph in graphs]
-            screen.note(
-                f"Temporal    {(await backend.target())['target_host']}{' (embedded)' if server else ''}"
-            )
-            if server and (server.ui or dev_port is not None):
-                screen.note(f"Its UI      {server.ui or 'off: the server was already up. Start `dev` first'}")
-            screen.note(f"Database    {backend.database.name}")
-            screen.note(f"Task queue  {backend.settings.task_queue}")
-            if (name := backend.settings.deployment) and (build := backend.settings.build_id):
-                screen.note(f"Deployment  {name}, build {build}. It takes new threads after:")
-                flags = f"--deployment-name {shlex.quote(name)} --build-id {shlex.quote(build)}"
-                screen.note(f"            temporal worker deployment set-current-version {flags}")
-            screen.note(f"Worker ready: {', '.join(names)}", "bold green")
-            if dev_port is not None:
-                screen.note(f"In another terminal: perdure start {shlex.quote(names[0])} --input JSON --wait")
-            try:
-                await asyncio.shield(broken)
-            except asyncio.CancelledError:
-                screen.note(f"Draining: running tasks have up to {backend.settings.drain_seconds:g} s.")
-                raise
-    return Exit.DONE
 
 
 async def start(screen: Screen, graph: str, new: NewThread, wait: bool) -> int:
@@ -226,7 +183,7 @@ async def _worker_if_needed(
     client: Client, thread: Thread, screen: Screen
 ) -> AsyncIterator["asyncio.Future[None] | None"]:
     backend, record = client._backend, await thread._record()
-    if not backend.server or not record.source or await _is_served(client, record):
+    if not backend.server or not record.source or await backend.is_served(record.task_queue, record.graph):
         yield None
         return
     target = recalled(record.source)
@@ -253,15 +210,13 @@ async def _leave_to_workers(client: Client, thread: Thread, screen: Screen, wait
 
 async def _note_if_unserved(client: Client, record: ThreadRecord, screen: Screen) -> bool:
     """Returns whether all is well."""
-    if is_stranded := record.state is State.RUNNING and not await _is_served(client, record):
+    if is_stranded := record.state is State.RUNNING and not await client._backend.is_served(
+        record.task_queue, record.graph
+    ):
         screen.note(
             f"No worker is up for graph {record.graph!r}. The thread goes on when `perdure worker` serves it."
         )
     return not is_stranded
-
-
-async def _is_served(client: Client, record: ThreadRecord) -> bool:
-    return await client._backend.is_served(graph_queue(record.task_queue, record.graph))
 
 
 async def _remembered(thread_id: str) -> Target | None:

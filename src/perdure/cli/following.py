@@ -9,7 +9,7 @@ import sys
 import time
 from collections.abc import AsyncIterator, Awaitable
 from contextlib import asynccontextmanager, suppress
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any, TypeVar
 
 from perdure._backend import Backend
 from perdure._delivery import polling
@@ -23,9 +23,6 @@ from perdure.client import Thread
 from perdure.graphs.progress import Progress
 from perdure.graphs.targets import Target
 
-if TYPE_CHECKING:
-    from perdure.graphs.served import ServedGraph
-
 T = TypeVar("T")
 
 SHORT_SLEEP_SECONDS = 60
@@ -36,15 +33,6 @@ def login_name() -> str | None:
     with suppress(KeyError, OSError):
         return getpass.getuser()
     return None
-
-
-def as_served(target: Target, graph: object, build: str | None, *, lend: bool = True) -> "ServedGraph":
-    from perdure.graphs.config_file import read_rules
-    from perdure.graphs.served import ServedGraph
-
-    return ServedGraph(
-        target.name, graph, target.model_dump_json(), read_rules(target.config, target.name, lend=lend), build
-    )
 
 
 @asynccontextmanager
@@ -59,7 +47,7 @@ async def own_worker(
             screen.progress(progress)
 
     async with serve(
-        backend, [as_served(target, graph, backend.settings.build_id)], observe=observe, long_lived=False
+        backend, [target.served(graph, backend.settings.build_id)], observe=observe, long_lived=False
     ) as broken:
         yield broken
 

@@ -73,6 +73,11 @@ class Screen:
     def print(self, text: Text) -> None:
         self._out.print(text)
 
+    def piece(self, text: str) -> None:
+        """With no line end."""
+        self._out.print(Text(printable(text)), end="")
+        self._stdout.flush()
+
     def heading(self, message: str) -> None:
         self._out.print(Text(f"\n{printable(message)}", "bold"))
 
@@ -188,7 +193,7 @@ class Screen:
 
     def show_logs(self, *, of_temporal: bool) -> None:
         """Perdure's notices, once each even if the user's module configures logging too."""
-        for name in ("perdure", "temporalio", "psycopg.pool"):
+        for name in ("perdure", "temporalio", "psycopg.pool", "uvicorn"):
             logger = logging.getLogger(name)
             logger.propagate = False
             logger.handlers = [_Notices(self) if name == "perdure" or of_temporal else logging.NullHandler()]
@@ -246,7 +251,8 @@ class _Notices(logging.Handler):
         self._screen = screen
 
     def emit(self, record: logging.LogRecord) -> None:
-        self._screen.note(f"Note: {brief(record.getMessage(), 1000)}", "yellow")
+        cause = f" {record.exc_info[1]!r}" if record.exc_info else ""
+        self._screen.note(f"Note: {brief(record.getMessage().rstrip() + cause, 1000)}", "yellow")
 
 
 def _duration(seconds: float) -> str:

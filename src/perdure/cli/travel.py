@@ -13,7 +13,6 @@ from perdure._findings import Replay
 from perdure._text import brief
 from perdure._travel import replay_record
 from perdure.cli import flows, lanes
-from perdure.cli.following import as_served
 from perdure.cli.process import Exit
 from perdure.cli.screen import Screen
 from perdure.graphs.project import Project
@@ -112,7 +111,7 @@ def _target(name: str, spec: str | None, remembered: str | None, ignore: Sequenc
 
 
 def _served(target: Target, execute: bool) -> Any:
-    return as_served(target, target.load(), None, lend=execute)
+    return target.served(target.load(), None, lend=execute)
 
 
 def _show(screen: Screen, report: Replay, html: str | None) -> None:

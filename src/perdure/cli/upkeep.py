@@ -16,7 +16,6 @@ from perdure._migration import Finding, Migration
 from perdure._text import counted
 from perdure._upkeep import Upkeep
 from perdure.cli.flows import connect, only
-from perdure.cli.following import as_served
 from perdure.cli.process import Exit
 from perdure.cli.screen import Screen
 from perdure.graphs.targets import load_reference, resolve
@@ -56,7 +55,7 @@ class Wanted:
 
 
 async def check(screen: Screen, specs: Sequence[str], ignore: Sequence[str]) -> int:
-    graphs = [as_served(target, target.load(), None, lend=False) for target in resolve(specs, ignore)]
+    graphs = [target.served(target.load(), None, lend=False) for target in resolve(specs, ignore)]
     async with await connect(apply_env=False) as client:
         found = [finding for graph in graphs for finding in await client.check(graph.name, graph)]
     _show(screen, found, "fits", "open thread")
@@ -73,7 +72,7 @@ async def migrate(
     by: str | None,
 ) -> int:
     target = only(resolve([spec] if spec else [], ignore))
-    graph, migration = as_served(target, target.load(), None, lend=False), wanted.load()
+    graph, migration = target.served(target.load(), None, lend=False), wanted.load()
     async with await connect(apply_env=False) as client:
         found = await client.migrate(graph.name, graph, migration, ids=ids, dry_run=dry_run, by=by)
     _show(screen, found, "unchanged", "thread")

@@ -2,6 +2,6 @@
 
 from perdure.cli.app import app
 
-from perdure.cli.commands import running, steering, deciding, replaying, upkeep  # isort: skip
+from perdure.cli.commands import running, serving, steering, deciding, replaying, upkeep  # isort: skip
 
-__all__ = ["app", "deciding", "replaying", "running", "steering", "upkeep"]
+__all__ = ["app", "deciding", "replaying", "running", "serving", "steering", "upkeep"]

@@ -1,10 +1,10 @@
-"""Starting threads and workers, looking at threads, and answering them."""
+"""Starting threads, looking at them, and answering them."""
 
 from typing import Annotated
 
 import typer
 
-from perdure.cli import flows
+from perdure.cli import flows, watching
 from perdure.cli.app import app, go
 from perdure.cli.arguments import (
     AsJson,
@@ -18,7 +18,6 @@ from perdure.cli.arguments import (
     InterruptId,
     NewId,
     Roles,
-    Targets,
     ThreadId,
     Timed,
     Value,
@@ -67,39 +66,6 @@ def run(
 
 
 @app.command()
-def worker(
-    targets: Targets = None,
-    deployment: Annotated[
-        str | None,
-        typer.Option(metavar="NAME", help="Use Temporal's worker versioning. It needs --build-id."),
-    ] = None,
-    build_id: Annotated[
-        str | None, typer.Option(metavar="ID", help="This code's version, such as a commit.")
-    ] = None,
-    drain: Annotated[
-        float | None,
-        typer.Option(min=0, metavar="SECONDS", help="How long tasks may run on after SIGTERM. Default: 5."),
-    ] = None,
-    ignore: Ignore = None,
-) -> None:
-    """Serve graphs until stopped."""
-    given = {"deployment": deployment, "build_id": build_id, "drain_seconds": drain}
-    go(False, lambda screen: flows.work(screen, targets or (), ignore or (), None, **given), is_worker=True)
-
-
-@app.command()
-def dev(
-    targets: Targets = None,
-    temporal_port: Annotated[
-        int, typer.Option(min=1, max=64535, metavar="N", help="If it is free. The UI's is 1000 higher.")
-    ] = 7233,
-    ignore: Ignore = None,
-) -> None:
-    """Serve graphs, with Temporal and its UI on this machine."""
-    go(False, lambda screen: flows.work(screen, targets or (), ignore or (), temporal_port), is_worker=True)
-
-
-@app.command()
 def start(
     graph: Annotated[str, typer.Argument(help="The graph's name on the workers.", show_default=False)],
     id: NewId = None,
@@ -126,6 +92,21 @@ def start(
 def status(id: ThreadId, as_json: AsJson = False) -> None:
     """Show a thread's state, questions, result or error."""
     go(as_json, lambda screen: flows.status(screen, id))
+
+
+@app.command()
+def watch(
+    id: ThreadId,
+    after: Annotated[
+        int, typer.Option(min=0, metavar="N", help="Leave out the events up to this number.")
+    ] = 0,
+    follow: Annotated[
+        bool, typer.Option("--follow", "-f", help="Stay through answers and later turns.")
+    ] = False,
+    as_json: AsJson = False,
+) -> None:
+    """Show a thread's events, and then each as it happens."""
+    go(as_json, lambda screen: watching.watch(screen, id, after, follow))
 
 
 @app.command("list")

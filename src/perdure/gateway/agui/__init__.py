@@ -1,0 +1,1 @@
+"""AG-UI. A request is planned as a stretch of the event log, and that stretch is translated."""

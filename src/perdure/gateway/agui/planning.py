@@ -1,0 +1,121 @@
+"""What in a request is new to its thread. A client sends its whole history and state every time."""
+
+import json
+from collections.abc import Mapping
+from typing import Any
+
+from ag_ui.core import RunAgentInput
+
+from perdure._digest import digest
+from perdure._shape import Shape
+from perdure._text import brief
+from perdure.gateway.agui import messages, runs
+from perdure.gateway.agui.messages import FIELD, Message
+from perdure.gateway.agui.runs import Run
+from perdure.graphs import outline
+from perdure.storage import events, snapshots
+from perdure.storage.database import Session
+from perdure.storage.threads import ThreadRecord
+
+_SPOKEN = ("user", "assistant", "tool", "system", "developer")
+
+
+class Planner:
+    def __init__(self, request: RunAgentInput, shape: Shape) -> None:
+        self._request, self._fields = request, shape.fields
+        every = [each.model_dump(by_alias=True) for each in request.messages]
+        self._history: list[Message] = [each for each in every if each["role"] in _SPOKEN]
+        self._is_chat = shape.fields is None or FIELD in shape.fields
+        self._given = forwarded(request).get("input")
+        self._state: dict[str, Any] = request.state if isinstance(request.state, dict) else {}
+        resume = [each.model_dump() for each in request.resume or ()]
+        said = [(each["id"], messages.gist(each)) for each in self._history if each["role"] == "user"][-1:]
+        self.asks = digest(said, json.dumps([resume, self._given], sort_keys=True))
+
+    def first(self) -> Run:
+        values = {name: value for name, value in self._state.items() if self._takes(name)}
+        run = Run(self.asks, input=self._input(values, self._history), messages=self._history, turn=1)
+        if dropped := sorted(self._state.keys() - values.keys() - {FIELD}):
+            run.warnings.append(
+                f"The graph's input has no field {brief(', '.join(dropped))}, so that was left out."
+            )
+        if self._history and not self._is_chat:
+            run.warnings.append(f"The graph has no field {FIELD!r}. Give its input as the request's state.")
+        return run
+
+    def later(self, session: Session, thread: ThreadRecord, *, may_edit: bool) -> Run:
+        """`may_edit`: a changed state alone is enough for a new turn."""
+        head, closed = events.head(session, thread.id), events.last_step_closed(session, thread.id)
+        state, last = snapshots.at(session, thread.id, head), runs.latest_turn(session, thread.id)
+        held = state[FIELD] if isinstance(state.get(FIELD), list) else []
+        transcript = [messages.from_state(item, place) for place, item in enumerate(held)]
+        on_its_way = last.messages if last and (closed <= last.after or not self._is_chat) else []
+        new = self._new_messages(transcript, [*transcript, *(last.messages if last else ())])
+        edits = self._edits(state, outline.load(session, thread.version))
+
+        run = Run(self.asks, origin=closed, after=head)
+        run.messages = [*on_its_way, *new] if self._is_chat else self._history
+        run.is_out_of_order = self._is_chat and not messages.keeps_order(
+            self._history, [*transcript, *run.messages]
+        )
+        if new or self._given is not None or (edits and may_edit):
+            run.input = self._input(edits, new)
+        return run
+
+    def _new_messages(self, transcript: list[Message], known: list[Message]) -> list[Message]:
+        """A user's messages since the assistant last spoke, and replies to the calls that it left open."""
+        spoke_at = max(
+            (at for at, each in enumerate(self._history) if each["role"] == "assistant"), default=-1
+        )
+        seen = [(each["id"], messages.gist(each)) for each in known]
+        taken, awaited = {id for id, _ in seen}, {call["id"] for call in messages.open_calls(transcript)}
+        new = []
+        for message in self._history[spoke_at + 1 :]:
+            # Under an id that is taken, a reducer would overwrite the older message.
+            renamed, gist = (
+                message | {"id": digest(message["id"], messages.gist(message))},
+                messages.gist(message),
+            )
+            is_wanted = message["role"] == "user" or message.get("toolCallId") in awaited
+            if is_wanted and (message["id"], gist) not in seen and renamed["id"] not in taken:
+                new.append(renamed if message["id"] in taken else message)
+        return new
+
+    def _edits(self, state: Mapping[str, Any], known: outline.Outline | None) -> dict[str, Any]:
+        """A reducer would add what is sent to what it has. So it gets only items added to its list."""
+        edits = {}
+        for name, value in self._state.items():
+            if (
+                not self._takes(name)
+                or (name in state and state[name] == value)
+                or (value is None and name not in state)
+            ):
+                continue
+            field, held = known.fields.get(name) if known else None, state.get(name)
+            if field is None or field.channel == "LastValue" or held is None:
+                edits[name] = value
+            elif isinstance(held, list) and isinstance(value, list) and value[: len(held)] == held:
+                edits[name] = value[len(held) :]
+        return edits
+
+    def _takes(self, name: str) -> bool:
+        return name != FIELD and (self._fields is None or name in self._fields)
+
+    def _input(self, values: dict[str, Any], said: list[Message]) -> Any:
+        if self._given is not None:
+            return self._given
+        tools = [
+            each.model_dump(include={"name", "description", "parameters"})
+            for each in self._request.tools or ()
+        ]
+        context = [each.model_dump() for each in self._request.context or ()]
+        offered = {"tools": tools, "ag-ui": {"tools": tools, "context": context}}
+        if self._request.tools is not None or context:
+            values = values | {name: each for name, each in offered.items() if name in (self._fields or ())}
+        if self._is_chat and (said or self._fields):
+            values = values | {FIELD: [messages.to_state(each) for each in said]}
+        return values
+
+
+def forwarded(request: RunAgentInput) -> dict[str, Any]:
+    return request.forwarded_props if isinstance(request.forwarded_props, dict) else {}

@@ -1,0 +1,131 @@
+"""One run's stream. Its events are numbered from 1, and a client that rejoins is spared those that it has."""
+
+import json
+from collections.abc import AsyncGenerator, Iterable
+from contextlib import aclosing
+from typing import Any
+
+from ag_ui import core as ui
+
+from perdure._errors import Unknown
+from perdure._status import Event, State
+from perdure.gateway.agui import interrupts, messages
+from perdure.gateway.agui.runs import Run
+from perdure.gateway.agui.translating import Translator
+from perdure.gateway.context import Reached
+from perdure.gateway.replies import frame
+from perdure.storage import events, questions, snapshots, threads
+from perdure.storage.database import Session
+
+_OPENERS = {
+    "RUN_STARTED": "runId",
+    "STEP_STARTED": "stepName",
+    "TEXT_MESSAGE_START": "messageId",
+    "TOOL_CALL_START": "toolCallId",
+}
+_CLOSERS = {"STEP_FINISHED": "stepName", "TEXT_MESSAGE_END": "messageId", "TOOL_CALL_END": "toolCallId"}
+
+
+class Numbering:
+    """A client takes each response for a whole run. So a rejoin opens again what was open, with no id."""
+
+    def __init__(self, seen: int = 0) -> None:
+        self._seen, self._count = seen, 0
+        self._open: dict[tuple[str, str], dict[str, Any]] = {}
+
+    def frames(self, told: Iterable[ui.BaseEvent], *, is_last: bool = False) -> str:
+        frames = []
+        for event in told:
+            data: dict[str, Any] = event.model_dump(by_alias=True)
+            kind, self._count = data["type"].value, self._count + 1
+            if self._count > self._seen or is_last:
+                frames += self._reopened()
+                frames.append(frame(json.dumps(data), self._count if self._count > self._seen else None))
+            elif name := _OPENERS.get(kind):
+                self._open[name, data[name]] = data
+            elif name := _CLOSERS.get(kind):
+                self._open.pop((name, data[name]), None)
+        return "".join(frames + self._reopened() if self._count == self._seen else frames)
+
+    def _reopened(self) -> list[str]:
+        opened, self._open = self._open.values(), {}
+        return [frame(json.dumps(each | {"metadata": {"perdure": {"reopened": True}}})) for each in opened]
+
+
+def started(thread_id: str, run_id: str) -> ui.BaseEvent:
+    return ui.RunStartedEvent(thread_id=thread_id, run_id=run_id, protocol_version="1.0")
+
+
+class Stream:
+    def __init__(self, at: Reached, run_id: str, run: Run, seen: int) -> None:
+        self._at, self._run_id, self._run, self._numbering = at, run_id, run, Numbering(seen)
+        self.has_ended = False
+
+    async def chunks(self) -> AsyncGenerator[str, None]:
+        at, run, frames = self._at, self._run, self._numbering.frames
+        yield frames([started(at.record.id, self._run_id)])
+        state, status = await at.client._database.read(self._origin)
+        translator, has_begun = Translator(run, state), run.origin >= run.after
+        if has_begun:
+            yield frames(translator.begin())
+        try:
+            async with aclosing(at.thread._batches(at.record, run.origin, follow=True)) as batches:
+                while not (has_begun and status and self._ends_at(status)):
+                    told: list[str] = []
+                    for event in await anext(batches):
+                        status = event if event.type == events.STATUS else status
+                        translated = list(translator.feed(event))
+                        if has_begun:
+                            told.append(frames(translated))
+                        elif has_begun := event.number >= run.after:
+                            told.append(frames(translator.begin()))
+                        if has_begun and status and self._ends_at(status):
+                            break
+                    yield "".join(told)
+            closing = frames(translator.finish())
+            last = await at.client._database.read(lambda session: self._last(session, status, translator))
+        except Unknown:
+            closing, last = "", ui.RunErrorEvent(message="The thread has been deleted.", code="deleted")
+        self.has_ended = True
+        yield closing + frames([last], is_last=True)
+
+    def _origin(self, session: Session) -> tuple[dict[str, Any], Event | None]:
+        id, run = self._at.record.id, self._run
+        statuses = events.between(session, id, events.STATUS, run.ends_from or 0, run.origin)
+        return snapshots.at(session, id, run.origin), statuses[-1] if statuses else None
+
+    def _ends_at(self, status: Event) -> bool:
+        """A thread that sleeps, or waits for a callback, goes on by itself. So its run does too."""
+        state, run = status.data["state"], self._run
+        if status.number < (run.ends_from or 0) or state == State.RUNNING:
+            return False
+        if state == State.COMPLETED:
+            return bool(status.data["turn"] >= (run.turn or 0))
+        return bool(state != State.WAITING or status.data["questions"])
+
+    def _last(self, session: Session, status: Event, translator: Translator) -> ui.BaseEvent:
+        thread_id, state, reason = self._at.record.id, status.data["state"], status.data["reason"]
+        transcript, result = translator.transcript.whole, None
+        outcome: Any
+        if state in (State.FAILED, State.BLOCKED):
+            return ui.RunErrorEvent(message=reason or f"The thread is {state}.", code=state)
+        if state == State.CANCELLED:
+            outcome = ui.RunFinishedCancelledOutcome()
+        elif state == State.COMPLETED:
+            calls = [call["id"] for call in messages.open_calls(transcript)]
+            outcome = ui.RunFinishedSuccessOutcome(pending_tool_call_ids=calls or None)
+            if threads.get(session, thread_id).turn == status.data["turn"]:
+                result = threads.read_json(session, thread_id, "result")
+            if isinstance(result, dict) and translator.has_messages:
+                result = {name: value for name, value in result.items() if name != messages.FIELD} or None
+        else:
+            asked = (questions.find(session, thread_id, id) for id in status.data["questions"])
+            listed = [interrupts.as_interrupt(each, transcript) for each in asked if each]
+            if state == State.PAUSED:
+                listed.append(
+                    ui.Interrupt(
+                        id=f"{interrupts.PAUSED}{status.number}", reason="perdure:paused", message=reason
+                    )
+                )
+            outcome = ui.RunFinishedInterruptOutcome(interrupts=listed)
+        return ui.RunFinishedEvent(thread_id=thread_id, run_id=self._run_id, outcome=outcome, result=result)

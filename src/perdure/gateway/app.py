@@ -1,0 +1,107 @@
+"""Putting the gateway together as one ASGI app."""
+
+import dataclasses
+from collections.abc import AsyncIterator, Sequence
+from contextlib import asynccontextmanager
+from importlib.metadata import version
+from pathlib import Path
+
+from fastapi import APIRouter, FastAPI, Security
+from fastapi.exceptions import RequestValidationError
+from fastapi.security import HTTPBearer
+from starlette.exceptions import HTTPException
+from starlette.middleware.cors import CORSMiddleware
+from starlette.responses import FileResponse
+from starlette.staticfiles import StaticFiles
+
+from perdure._errors import PerdureError, Refused
+from perdure._settings import Settings, load_settings
+from perdure.client import Client
+from perdure.gateway.agui import route
+from perdure.gateway.callers import Authenticate
+from perdure.gateway.context import Connection
+from perdure.gateway.guard import CONSOLE_FILES, Guard
+from perdure.gateway.options import Options, checked_origin, read_options
+from perdure.gateway.replies import failure
+from perdure.gateway.routes import deciding, health, listing, reading, steering
+from perdure.gateway.routes.bodies import Problem
+from perdure.gateway.signing_in import Doorkeeper
+
+_CONSOLE = Path(__file__).parent / "console"
+
+
+def create_app(
+    client: Client | None = None,
+    *,
+    authenticate: Authenticate | None = None,
+    origins: Sequence[str] | None = None,
+    cancel_on_disconnect: bool | None = None,
+) -> FastAPI:
+    """The gateway, to run or to mount. With no `client` it makes one from the environment's settings.
+
+    The keywords take the place of those in perdure.toml. Raises `Refused` if nobody could sign in.
+    """
+    settings = client._backend.settings if client else load_settings()
+    options = read_options(settings)
+    try:
+        allowed = options.origins if origins is None else [checked_origin(each) for each in origins]
+    except ValueError as error:
+        raise Refused(f"The origins are not valid: {error}.") from None
+    options = dataclasses.replace(
+        options,
+        authenticate=authenticate or options.authenticate,
+        origins=allowed,
+        cancel_on_disconnect=options.cancel_on_disconnect
+        if cancel_on_disconnect is None
+        else cancel_on_disconnect,
+    )
+    return assemble(settings, options, client)
+
+
+def assemble(settings: Settings, options: Options, client: Client | None) -> FastAPI:
+    options.require_credentials()
+    connection, doorkeeper = Connection(settings, client), Doorkeeper(options)
+
+    @asynccontextmanager
+    async def lifespan(app: FastAPI) -> AsyncIterator[None]:
+        try:
+            yield
+        finally:
+            await connection.close()
+
+    app = FastAPI(
+        title="Perdure",
+        version=version("perdure"),
+        lifespan=lifespan,
+        docs_url=None,  # these two pages would load scripts from a CDN
+        redoc_url=None,
+        redirect_slashes=False,
+        generate_unique_id_function=lambda each: each.name,
+    )
+    app.state.connection, app.state.doorkeeper, app.state.options = connection, doorkeeper, options
+    for error in (PerdureError, HTTPException, RequestValidationError, RecursionError):
+        app.add_exception_handler(error, failure)
+
+    # The guard does the checking. This dependency only puts it in the OpenAPI document.
+    closed = APIRouter(
+        dependencies=[Security(HTTPBearer(auto_error=False))],
+        responses={"4XX": {"model": Problem}, 503: {"model": Problem}},
+    )
+    for module in (listing, reading, deciding, steering):
+        closed.include_router(module.router, prefix="/api")
+    closed.include_router(route.router)
+    app.include_router(closed)
+    app.include_router(health.router)
+    app.add_route("/", lambda request: FileResponse(_CONSOLE / "index.html"), include_in_schema=False)
+    app.mount(CONSOLE_FILES.rstrip("/"), StaticFiles(directory=_CONSOLE))
+
+    app.add_middleware(Guard, options=options, doorkeeper=doorkeeper)
+    if options.origins:
+        app.add_middleware(
+            CORSMiddleware,
+            allow_origins=options.origins,
+            allow_methods=["GET", "POST", "PUT", "DELETE"],
+            allow_headers=["*"],
+            allow_credentials=True,
+        )
+    return app

@@ -1,0 +1,113 @@
+// Building elements. A string always becomes a text node, so nobody's text is ever read as markup.
+
+function build(element, attributes, children) {
+  for (const [name, value] of Object.entries(attributes ?? {})) {
+    if (name.startsWith("on")) element.addEventListener(name.slice(2), value);
+    else if (value !== false && value != null) element.setAttribute(name, value === true ? "" : value);
+  }
+  return fill(element, children);
+}
+
+/** `tag` may carry classes, as in "div.card.wide". */
+export function h(tag, attributes, ...children) {
+  const [name, ...classes] = tag.split(".");
+  const element = build(document.createElement(name), attributes, children);
+  element.classList.add(...classes);
+  return element;
+}
+
+export function svg(tag, attributes, ...children) {
+  return build(document.createElementNS("http://www.w3.org/2000/svg", tag), attributes, children);
+}
+
+export function fill(element, ...children) {
+  element.replaceChildren(...children.flat(9).filter((each) => each || each === 0));
+  return element;
+}
+
+/** Keeps the elements whose keys are unchanged, with their focus, selection and open details. */
+export function keyed(parent) {
+  let made = new Map();
+  return (items, keyOf, make) => {
+    made = new Map(items.map((item) => [keyOf(item), made.get(keyOf(item)) ?? make(item)]));
+    const wanted = new Set(made.values());
+    for (const child of [...parent.children]) if (!wanted.has(child)) child.remove();
+    let next = parent.firstChild;
+    for (const element of wanted) {
+      if (element === next) next = next.nextSibling;
+      else parent.insertBefore(element, next);
+    }
+  };
+}
+
+export function button(label, onclick, kind = "") {
+  return h(`button${kind && "." + kind}`, { type: "button", onclick }, label);
+}
+
+export function labelled(label, control, hint) {
+  return h("label.field", {}, h("span.label", {}, label), control, hint && h("span.hint", {}, hint));
+}
+
+export function empty(title, ...text) {
+  return h("div.empty", {}, h("strong", {}, title), h("p", {}, text));
+}
+
+export function problem(error, retry) {
+  return h("div.problem", { role: "alert" }, h("span", {}, error.message), retry && button("Try again", retry));
+}
+
+export function table(titles, rows) {
+  const cells = (row) => row.map((cell, at) => h("td", { "data-title": titles[at] }, cell));
+  return h(
+    "table",
+    {},
+    h("thead", {}, h("tr", {}, titles.map((title) => h("th", { scope: "col" }, title)))),
+    h("tbody", {}, rows.map((row) => h("tr", {}, cells(row)))),
+  );
+}
+
+/** Runs `action` once at a time, and shows what goes wrong in `slot`. */
+export async function attempt(within, slot, action) {
+  if (within.ariaBusy === "true") return;
+  within.ariaBusy = "true";
+  fill(slot);
+  try {
+    await action();
+  } catch (error) {
+    fill(slot, problem(error));
+  } finally {
+    within.ariaBusy = "false";
+  }
+}
+
+export function form(children, actions, submit) {
+  const slot = h("div");
+  const onsubmit = (event) => {
+    event.preventDefault();
+    attempt(element, slot, submit);
+  };
+  const element = h("form", { onsubmit }, children, slot, h("div.actions", {}, actions));
+  return element;
+}
+
+export function submitter(label, kind = "primary") {
+  return h(`button.${kind}`, { type: "submit" }, label);
+}
+
+export function dialog(title, children, verb, submit, kind) {
+  const actions = [submitter(verb, kind), button("Close", () => element.close())];
+  const body = form(children, actions, async () => {
+    await submit();
+    element.close();
+  });
+  const element = h("dialog", { "aria-label": title, onclose: () => element.remove() }, h("h2", {}, title), body);
+  document.body.append(element);
+  element.showModal();
+}
+
+/** Calls `action` now and then every few seconds while the tab is in view, until `signal` aborts. */
+export function regularly(signal, action) {
+  const timer = setInterval(() => document.hidden || action(), 3000);
+  signal.addEventListener("abort", () => clearInterval(timer));
+  action();
+}

@@ -1,0 +1,137 @@
+"""The gateway's options: the `[gateway]` table of perdure.toml, and PERDURE_TOKEN."""
+
+import hashlib
+import os
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Self
+from urllib.parse import urlsplit
+
+from pydantic import AfterValidator, ConfigDict, Field, model_validator
+
+from perdure._errors import Refused
+from perdure._settings import Settings
+from perdure._toml import Table, read_toml
+from perdure.gateway.callers import OPERATOR, Authenticate, Caller
+from perdure.graphs.targets import find_config, load_reference
+
+MIN_TOKEN_LENGTH = 16
+"""For a gateway that other machines can reach."""
+
+
+def checked_origin(origin: str) -> str:
+    if not re.fullmatch(r"[a-z][a-z0-9+.-]*://[^/\s*?#]+/?", origin := origin.lower()):
+        raise ValueError("name each origin in full, as in https://app.example.com, with no path and no *")
+    return origin.rstrip("/")
+
+
+def checked_url(url: str) -> str:
+    parts = urlsplit(url)
+    is_local = parts.scheme == "http" and parts.hostname in ("localhost", "127.0.0.1", "::1")
+    if not is_local and not (parts.scheme == "https" and parts.hostname):
+        raise ValueError("it must start with https://, unless it is on this machine")
+    return url
+
+
+class Oidc(Table):
+    issuer: str
+    audience: str = Field(min_length=1)
+    jwks_url: Annotated[str, AfterValidator(checked_url)] | None = None
+    name_claim: str = "sub"
+    roles_claim: str = "roles"
+
+    @model_validator(mode="after")
+    def _can_find_keys(self) -> Self:
+        if self.jwks_url is None:
+            checked_url(self.issuer)
+        return self
+
+
+class _User(Table):
+    token_env: str | None = None
+    token_sha256: str | None = Field(default=None, pattern="^[0-9a-fA-F]{64}$")
+    roles: list[str] = []
+
+    @model_validator(mode="after")
+    def _has_one_token(self) -> Self:
+        if (self.token_env is None) == (self.token_sha256 is None):
+            raise ValueError("give either token_env or token_sha256")
+        return self
+
+
+class _Gateway(Table):
+    users: dict[str, _User] = {}
+    oidc: Oidc | None = None
+    authenticate: str | None = None
+    origins: list[Annotated[str, AfterValidator(checked_origin)]] = []
+    cancel_on_disconnect: bool = False
+    max_body_mib: int = Field(default=16, ge=1, le=64)
+
+
+class _File(Table):
+    model_config = ConfigDict(extra="ignore")
+    gateway: _Gateway = _Gateway()
+
+
+@dataclass(frozen=True)
+class Options:
+    tokens: dict[str, Caller]
+    """By the token's SHA-256, so that how long a look-up takes says nothing about any token."""
+    short_tokens: list[str]
+    """Where they are set."""
+    oidc: Oidc | None
+    authenticate: Authenticate | None
+    origins: list[str]
+    cancel_on_disconnect: bool
+    max_body: int
+
+    def require_credentials(self) -> None:
+        if not (self.tokens or self.oidc or self.authenticate):
+            raise Refused(
+                "The gateway is never open to all. Set PERDURE_TOKEN to the output of "
+                "`openssl rand -hex 32`, or set up sign-in under [gateway] in perdure.toml."
+            )
+
+
+def hashed(token: str) -> str:
+    return hashlib.sha256(token.encode(errors="replace")).hexdigest()
+
+
+def read_options(settings: Settings, file: Path | None = None) -> Options:
+    file = file or find_config(settings.config)
+    table = read_toml(file, _File).gateway if file else _Gateway()
+    tokens: dict[str, Caller] = {}
+    short: list[str] = []
+
+    def from_variable(variable: str, token: str) -> str:
+        if not re.fullmatch(r"[!-~]+", token := token.strip()):
+            raise Refused(f"The token in {variable} must be ASCII without spaces, to fit in an HTTP header.")
+        short.extend([variable] if len(token) < MIN_TOKEN_LENGTH else [])
+        return hashed(token)
+
+    if settings.token:
+        tokens[from_variable("PERDURE_TOKEN", settings.token)] = Caller(OPERATOR, [OPERATOR])
+    for name, user in table.users.items():
+        if user.token_env is None:
+            key = str(user.token_sha256).lower()
+        elif user.token_env.isidentifier() and (token := os.environ.get(user.token_env)):
+            key = from_variable(user.token_env, token)
+        else:  # the setting stays out of the message, in case it is the token itself
+            raise Refused(f"The token_env of {name!r} in {file} must name a variable that is set here.")
+        if key in tokens:
+            raise Refused(f"{name!r} and {tokens[key].name!r} have the same token. Give each their own.")
+        tokens[key] = Caller(name, user.roles)
+
+    function = load_reference(table.authenticate, file.parent) if file and table.authenticate else None
+    if table.authenticate and not callable(function):
+        raise Refused(f"{table.authenticate} in perdure.toml is not a function.")
+    return Options(
+        tokens,
+        short,
+        table.oidc,
+        function,
+        table.origins,
+        table.cancel_on_disconnect,
+        table.max_body_mib * 2**20,
+    )

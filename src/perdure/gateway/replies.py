@@ -1,0 +1,97 @@
+"""What the gateway sends back: JSON, errors and event streams."""
+
+import asyncio
+import logging
+import time
+from collections.abc import AsyncGenerator, Awaitable, Callable, Mapping
+from contextlib import aclosing
+from typing import Any
+
+from fastapi.exceptions import RequestValidationError
+from sse_starlette import EventSourceResponse
+from starlette.exceptions import HTTPException
+from starlette.requests import Request
+from starlette.responses import Response
+
+from perdure._errors import Invalid, PerdureError, Unavailable, Unknown
+from perdure._text import brief, to_json
+
+logger = logging.getLogger("perdure")
+
+RECHECK_SECONDS = 30
+"""How often an open stream's credentials are checked again."""
+SEND_SECONDS = 60
+"""A reader that takes nothing for this long is dropped. It can rejoin."""
+
+
+def reply(value: Any, status: int = 200, headers: Mapping[str, str] | None = None) -> Response:
+    """ASCII JSON, which holds any text. FastAPI's own would fail on a lone surrogate."""
+    return Response(to_json(value), status, headers, "application/json")
+
+
+def failure(request: Request | None, error: Exception) -> Response:
+    match error:
+        case HTTPException():
+            return reply({"detail": error.detail}, error.status_code, error.headers)
+        case RequestValidationError():
+            status, told = 422, " ".join(map(_problem, list(error.errors())[:5]))
+        case RecursionError():
+            status, told = 422, "The request is nested too deeply."
+        case Unavailable():  # the message may name hosts and paths
+            logger.warning("%s", error)
+            told = "Temporal, the database, a worker or sign-in is not answering. Try again."
+            is_operator = request is not None and "operator" in getattr(
+                request.scope.get("user"), "roles", ()
+            )
+            return reply({"detail": str(error) if is_operator else told}, 503, {"Retry-After": "2"})
+        case _:
+            status = 404 if isinstance(error, Unknown) else 422 if isinstance(error, Invalid) else 409
+            told = str(error)
+    return reply({"detail": told}, status)
+
+
+def _problem(problem: Mapping[str, Any]) -> str:
+    place = brief(".".join(map(str, problem["loc"][1:])) or "the body", 100)
+    if problem["type"] != "extra_forbidden":
+        return f"At {place}: {brief(problem['msg']).rstrip('.')}."
+    hint = " Who you are comes from your credentials." if place in ("by", "roles", "owner") else ""
+    return f"There is no field '{place}'.{hint}"
+
+
+def frame(data: str, id: int | None = None) -> str:
+    return f"data: {data}\n\n" if id is None else f"id: {id}\ndata: {data}\n\n"
+
+
+def stream(
+    request: Request,
+    chunks: AsyncGenerator[str, None],
+    on_leaving: Callable[[Any], Awaitable[None]] | None = None,
+) -> Response:
+    """It ends without a word if the database goes away or the caller's credentials lapse. Clients rejoin."""
+
+    async def checked() -> AsyncGenerator[bytes, None]:
+        checked_at = time.monotonic()
+        try:
+            async with aclosing(chunks):
+                async for chunk in chunks:
+                    if time.monotonic() > checked_at + RECHECK_SECONDS:
+                        if await request.app.state.doorkeeper.identify(request) != request.user:
+                            return
+                        checked_at = time.monotonic()
+                    if chunk:
+                        yield chunk.encode()
+                    await asyncio.sleep(0)  # a reader who is catching up takes turns with the others
+        except PerdureError as error:
+            logger.info("A stream ended: %s", error)
+
+    return EventSourceResponse(
+        checked(), sep="\n", send_timeout=SEND_SECONDS, client_close_handler_callable=on_leaving
+    )
+
+
+def last_event_id(given: str | None) -> int | None:
+    if not given:
+        return None
+    if not (given.isascii() and given.isdigit() and len(given) < 19):
+        raise Invalid("Last-Event-ID must be the id of an event of this stream, which is a whole number.")
+    return int(given)

@@ -1,0 +1,1 @@
+"""The REST API. Each route checks access, and calls the client."""

@@ -1,0 +1,90 @@
+"""Serving the gateway on a thread and an event loop of its own, which no node can block."""
+
+import asyncio
+import concurrent.futures
+import contextlib
+import ipaddress
+import resource
+import socket
+import threading
+from collections.abc import AsyncIterator, Mapping
+from typing import Any
+
+import uvicorn
+from sse_starlette.sse import AppStatus
+
+from perdure._backend import Backend
+from perdure._errors import Refused
+from perdure._settings import Settings
+from perdure._temporal.connection import Target
+from perdure.client import Client
+from perdure.gateway.app import assemble
+from perdure.gateway.options import MIN_TOKEN_LENGTH, Options
+
+
+def listen(host: str, port: int, options: Options) -> socket.socket:
+    try:
+        family, _, _, _, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
+        if options.short_tokens and not ipaddress.ip_address(address[0]).is_loopback:
+            raise Refused(
+                f"Other machines could reach {host}, so {options.short_tokens[0]} needs {MIN_TOKEN_LENGTH} "
+                "characters or more. Make one with `openssl rand -hex 32`."
+            )
+        listener = socket.create_server(address, family=family, backlog=2048)
+    except (OSError, UnicodeError) as error:
+        cause = getattr(error, "strerror", None) or str(error)
+        raise Refused(
+            f"Cannot listen on {host}:{port}: {cause.partition(' (')[0]}. Try another --port or --host."
+        ) from None
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    return listener
+
+
+def address_of(listener: socket.socket) -> str:
+    host, port = listener.getsockname()[:2]
+    host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
+    return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+
+
+@contextlib.asynccontextmanager
+async def serving(
+    listener: socket.socket,
+    settings: Settings,
+    target: Target | None,
+    options: Options,
+    graphs: Mapping[str, Any],
+) -> AsyncIterator["asyncio.Future[None]"]:
+    """The future ends only if the server breaks. `graphs` are those that this process has loaded."""
+    allowed, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with contextlib.suppress(ValueError, OSError):  # each open stream is a file
+        resource.setrlimit(
+            resource.RLIMIT_NOFILE, (max(allowed, min(most, 2**16) if most > 0 else 10240), most)
+        )
+    backend = await Backend.open(settings, target)
+    backend.graphs.update(graphs)
+    async with Client(backend) as client:
+        config = uvicorn.Config(
+            assemble(settings, options, client),
+            log_config=None,
+            access_log=False,
+            ws="none",
+            timeout_graceful_shutdown=3,
+        )
+        server, ended = uvicorn.Server(config), concurrent.futures.Future[None]()
+
+        def run() -> None:
+            try:
+                asyncio.run(server.serve([listener]))
+            except BaseException as error:
+                ended.set_exception(error)
+            else:
+                ended.set_result(None)
+
+        threading.Thread(target=run, name="perdure-gateway", daemon=True).start()
+        stopped = asyncio.wrap_future(ended)
+        try:
+            yield stopped
+        finally:
+            AppStatus.should_exit = server.should_exit = True  # the first ends the open streams
+            await asyncio.shield(stopped)
+            AppStatus.should_exit = False
