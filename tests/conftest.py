@@ -60,3 +60,7 @@ def pytest_runtest_makereport():
     if report.skipped and os.environ.get("CI") == "true":
         report.outcome, report.longrepr = "failed", f"Nothing may be skipped in CI: {report.longrepr[2]}"
     return report
+
+
+def pytest_addoption(parser):
+    parser.addoption("--fuzz", type=int, default=6, help="Schemathesis's examples for each route")
