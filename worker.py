@@ -28,6 +28,7 @@ from perdure._errors import Refused, Unavailable
 from perdure._messages import graph_queue
 from perdure._settings import Settings
 from perdure._temporal.connection import Target, connect
+from perdure._temporal.visibility import Visibility
 from perdure._text import brief
 from perdure._upkeep import Upkeep
 from perdure.activities import Bookkeeping, GraphTasks, Judging, Notifying, Pruning
@@ -72,8 +73,11 @@ async def serve(
     await backend.temporal()
     await database.write(lambda session: catalogue.publish(session, settings.task_queue, listings))
 
-    courier = Courier(database)
-    activities = _activities(backend, graphs, courier, latest := deque[str](maxlen=16), observe, crash)
+    courier, visibility = Courier(database), Visibility()
+    await visibility.look(await backend.temporal())
+    activities = _activities(
+        backend, graphs, courier, visibility, latest := deque[str](maxlen=16), observe, crash
+    )
     options = {
         "graceful_shutdown_timeout": timedelta(seconds=drain),
         "deployment_config": deployment,
@@ -82,6 +86,7 @@ async def serve(
     poller = _Poller(await backend.target(), database.cipher, activities, settings.lease_seconds, options)
     stopped = asyncio.wrap_future(poller.stopped)
     poller.start()
+    looking = asyncio.create_task(visibility.keep_looking(await backend.temporal()))
     try:
         await asyncio.wait(
             [stopped, asyncio.wrap_future(poller.started)], return_when=asyncio.FIRST_COMPLETED
@@ -94,6 +99,7 @@ async def serve(
             await _wake_obstructed(backend, graphs)
             yield stopped
     finally:
+        looking.cancel()
         try:
             await _let_settle(await backend.temporal(), set(latest))
         finally:
@@ -106,6 +112,7 @@ def _activities(
     backend: Backend,
     graphs: Sequence[ServedGraph],
     courier: Courier,
+    visibility: Visibility,
     latest: deque[str],
     observe: Observer,
     crash: CrashHook | None,
@@ -126,7 +133,7 @@ def _activities(
         tasks = GraphTasks(
             Stepper(graph, database, settings, authority, lookout, courier, observe, hook),
             loop,
-            settings.lease_seconds,
+            visibility,
         )
         activities[graph_queue(settings.task_queue, graph.name)] = [*shared(graph.rules), tasks.advance]
     return activities

@@ -13,6 +13,7 @@ from temporalio.exceptions import ApplicationError
 from temporalio.service import RPCError
 
 from perdure._messages import Advance, Kind, Outcome
+from perdure._temporal.visibility import Visibility
 from perdure.graphs.stepping import Stepper, UnknownThread
 
 _Advancing = Callable[[], Coroutine[Any, Any, Outcome]]
@@ -21,8 +22,11 @@ _Advancing = Callable[[], Coroutine[Any, Any, Outcome]]
 class GraphTasks:
     """Runs users' code on `graph_loop`, and heartbeats from the worker's own loop, which it cannot block."""
 
-    def __init__(self, stepper: Stepper, graph_loop: asyncio.AbstractEventLoop, lease: float) -> None:
-        self._stepper, self._graph_loop, self._lease = stepper, graph_loop, lease
+    def __init__(
+        self, stepper: Stepper, graph_loop: asyncio.AbstractEventLoop, visibility: Visibility
+    ) -> None:
+        self._stepper, self._graph_loop, self._visibility = stepper, graph_loop, visibility
+        self._lease = stepper.settings.lease_seconds
 
     @activity.defn(dynamic=True)
     async def advance(self, arguments: Sequence[RawValue]) -> Outcome:
@@ -32,11 +36,14 @@ class GraphTasks:
         lead = clock_lead()
         if request.work and await _was_cancelled_in_the_queue(info):
             return Outcome(kind=Kind.HALTED)
+        lease = info.heartbeat_timeout
+        # After a loss the next node gets an activity of its own, in case it is what kills workers. After
+        # a wait the workflow may have signals to catch up on, and after a new lease, that to adopt.
+        may_burst = info.attempt == 1 and not _has_waited(info) and lease == timedelta(seconds=self._lease)
         visit = _Visit(
-            lambda: self._stepper.advance(request, info.workflow_run_id or "", info.attempt, lead),
+            lambda: self._stepper.advance(request, info.workflow_run_id or "", info.attempt, lead, may_burst),
             self._graph_loop,
         )
-        lease = info.heartbeat_timeout
         beat = min(lease.total_seconds() / 4, 0.5) if lease else 0.5
         try:
             while not (await asyncio.wait([visit.outcome], timeout=beat))[0]:
@@ -45,7 +52,8 @@ class GraphTasks:
             await visit.cancel(patience=self._lease + 1)
             raise
         try:
-            return visit.outcome.result().model_copy(update={"lease_seconds": self._lease})
+            known = {"lease_seconds": self._lease, "is_indexed": self._visibility.is_on}
+            return visit.outcome.result().model_copy(update=known)
         except UnknownThread as error:
             raise ApplicationError(str(error), type="UnknownThread", non_retryable=True) from None
 
@@ -55,9 +63,13 @@ def clock_lead() -> float:
     return max(0.0, activity.info().started_time.timestamp() - time.time())
 
 
+def _has_waited(info: activity.Info) -> bool:
+    return (info.started_time - info.scheduled_time).total_seconds() >= 1
+
+
 async def _was_cancelled_in_the_queue(info: activity.Info) -> bool:
     """While no worker was up, the workflow could not act on a cancel. Its node must not start meanwhile."""
-    if (info.started_time - info.scheduled_time).total_seconds() < 1 or info.workflow_id is None:
+    if not _has_waited(info) or info.workflow_id is None:
         return False
     with suppress(RPCError):
         handle = activity.client().get_workflow_handle(info.workflow_id, run_id=info.workflow_run_id)

@@ -1,6 +1,6 @@
 """Effects on PostgreSQL under random kills and freezes, counted at a service that does not deduplicate.
 
-uv run python -m benchmarks.soak [--faults 100] [--effects 1000] [--seed 1]
+uv run python -m benchmarks.soak [--faults 100] [--effects 1000] [--seed 1] [--mode step]
 
 It starts its own PostgreSQL, Temporal, service and workers, all on loopback. It exits 1 if any effect was
 doubled or lost, or any thread needed help.
@@ -9,56 +9,23 @@ doubled or lost, or any thread needed help.
 import argparse
 import asyncio
 import itertools
-import json
-import os
 import random
 import signal
 import statistics
 import sys
-import tempfile
-import threading
 import time
 from collections import Counter, defaultdict
-from contextlib import suppress
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
-from urllib.parse import parse_qsl, urlsplit
 
 import perdure
-from tests.support.postgres import PostgresServer
-from tests.support.shell import Shell
+from benchmarks.rig import rig
+from benchmarks.service import SEARCH_LAG, Service, serving, tally
 
-LEASE, SETTLE, SEARCH_LAG = 3, 3, 1
+LEASE, SETTLE = 3, 3
 FREEZE_SECONDS = (1, LEASE + SETTLE - SEARCH_LAG - 1)
 """Some end within the lease and some after it. All end within the settle window, as the guarantee assumes."""
 WORKERS, THREADS_AT_ONCE, EFFECTS_PER_THREAD = 3, 4, 5
 GRAPH = f"soak={Path(__file__).with_name('soak_graph.py')}:graph"
-
-
-class Service(BaseHTTPRequestHandler):
-    tickets = defaultdict(list)
-    entries = defaultdict(list)
-    calling = Counter()
-
-    def do_GET(self):
-        url = urlsplit(self.path)
-        given, reply = dict(parse_qsl(url.query)), None
-        if url.path == "/entered":
-            self.entries[given["task"]].append((time.time(), int(given["pid"])))
-        elif url.path == "/find":
-            reply = [title for at, title in self.tickets[given["key"]] if at < time.time() - SEARCH_LAG]
-        else:
-            self.calling[int(given["pid"])] += 1
-            self.tickets[given["key"]].append((time.time(), reply := given["title"]))
-            time.sleep(0.15)
-            self.calling[int(given["pid"])] -= 1
-        with suppress(ConnectionError):
-            self.send_response(200)
-            self.end_headers()
-            self.wfile.write(json.dumps(reply).encode())
-
-    def log_message(self, *arguments):
-        pass
 
 
 async def sabotage(shell, workers, wanted, dice):
@@ -117,13 +84,13 @@ async def soak(shell, options):
         faults = await saboteur
         effects = [effect for name in names for effect in await client.thread(name).effects()]
 
-    filed = Counter(title for tickets in Service.tickets.values() for _, title in tickets)
-    doubled, lost = sum(count > 1 for count in filed.values()), len(names) * EFFECTS_PER_THREAD - len(filed)
+    filed, doubled = tally()
+    lost = len(names) * EFFECTS_PER_THREAD - filed
     print(
         f"Faults: {dict(Counter(kind for _, _, kind in faults))}, with lease {LEASE} s and settle {SETTLE} s"
     )
     print(f"Threads: {dict(states)}")
-    print(f"Effects: {len(filed)}, doubled {doubled}, lost {lost}")
+    print(f"Effects: {filed}, doubled {doubled}, lost {lost}")
     print(f"Reconciled: {dict(Counter(each.note for each in effects if each.note))}")
     print(f"Sent again: {sum(each.attempts > 1 for each in effects)}")
     for kind, found in sorted(delays(faults).items()):
@@ -141,24 +108,14 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     for name, default in [("faults", 100), ("effects", 1000), ("seed", 1)]:
         parser.add_argument(f"--{name}", type=int, default=default)
+    parser.add_argument("--mode", choices=["step", "burst"], default="step")
     options = parser.parse_args()
-    with (
-        tempfile.TemporaryDirectory() as folder,
-        PostgresServer() as postgres,
-        ThreadingHTTPServer(("127.0.0.1", 0), Service) as service,
-        Shell(Path(folder)) as shell,
-    ):
-        threading.Thread(target=service.serve_forever, daemon=True).start()
-        for name in [name for name in os.environ if name.startswith("TEMPORAL_")]:
-            del os.environ[name]
-        os.environ |= {
-            "TEMPORAL_CONFIG_FILE": f"{folder}/no-profiles.toml",
-            "PERDURE_HOME": folder,
-            "PERDURE_DATABASE_URL": postgres.new_database(),
-            "PERDURE_LEASE_SECONDS": str(LEASE),
-            "SOAK_URL": f"http://127.0.0.1:{service.server_port}",
-            "SOAK_SETTLE": str(SETTLE),
-        }
+    variables = {
+        "PERDURE_LEASE_SECONDS": str(LEASE),
+        "PERDURE_MODE": options.mode,
+        "SOAK_SETTLE": str(SETTLE),
+    }
+    with serving() as url, rig(SOAK_URL=url, **variables) as (shell, _):
         passed = asyncio.run(soak(shell, options))
     sys.exit(0 if passed else 1)
 

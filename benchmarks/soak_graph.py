@@ -6,7 +6,7 @@ from typing import Annotated
 
 import httpx
 from langgraph.graph import START, StateGraph
-from langgraph.types import Send
+from langgraph.types import Send, interrupt
 from typing_extensions import TypedDict
 
 import perdure
@@ -48,6 +48,22 @@ async def branch(state):
     return {"filed": [await file(f"{state['name']}/branch{state['n']}/0")]}
 
 
-builder = StateGraph(State).add_node(in_turn).add_node(branch).add_edge(START, "in_turn")
-builder.add_conditional_edges("in_turn", lambda state: [Send("branch", {**state, "n": n}) for n in range(3)])
-graph = builder.compile()
+async def ask(state):
+    if interrupt(f"Go on with {state['name']}?") != state["name"]:
+        raise ValueError("This is another thread's answer.")
+
+
+def build(*nodes):
+    def spread(state):
+        return [Send("branch", {**state, "n": n}) for n in range(3)]
+
+    builder = StateGraph(State).add_sequence(nodes).add_node(branch).add_edge(START, nodes[0].__name__)
+    return builder.add_conditional_edges(nodes[-1].__name__, spread).compile()
+
+
+async def prepare(state):
+    return {}
+
+
+graph = build(prepare, in_turn)
+asking = build(prepare, in_turn, ask)

@@ -6,6 +6,8 @@ from hypothesis import HealthCheck, settings
 from tests.support.postgres import PostgresServer
 from tests.support.shell import Shell
 
+KEPT = {"PERDURE_TEMPORAL_CLI", "PERDURE_MODE"}
+
 settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
 )
@@ -15,7 +17,7 @@ settings.load_profile("seeded")
 @pytest.fixture(autouse=True)
 def no_outside_settings(monkeypatch, tmp_path):
     for name in os.environ:
-        if name.startswith(("PERDURE_", "TEMPORAL_", "LANGSMITH_")) and name != "PERDURE_TEMPORAL_CLI":
+        if name.startswith(("PERDURE_", "TEMPORAL_", "LANGSMITH_", "OTEL_")) and name not in KEPT:
             monkeypatch.delenv(name)
     monkeypatch.setenv("TEMPORAL_CONFIG_FILE", str(tmp_path / "no-profiles.toml"))
 

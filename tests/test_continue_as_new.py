@@ -18,7 +18,7 @@ def impatient_server(tmp_path_factory):
     server = embedded.EmbeddedServer(Settings(home=tmp_path_factory.mktemp("impatient")))
     with pytest.MonkeyPatch.context() as patch:
         limit = ["--dynamic-config-value", "limit.historyCount.suggestContinueAsNew=20"]
-        patch.setattr(embedded, "_TUNING", embedded._TUNING + limit)
+        patch.setattr(embedded, "TUNING", embedded.TUNING + limit)
         server.join()
     server.wait_until_listening()
     yield server.address

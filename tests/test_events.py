@@ -138,10 +138,9 @@ async def test_a_step_logs_what_it_added_and_not_the_whole_list(perdure_harness)
     )
     async with perdure_harness.serve({"g": graph}) as client:
         events = await logged(await client.start("g", says("hi")))
-    added = [
-        (each["keep"], len(each["items"])) for changes in of(events, "state", "changes") for each in changes
-    ]
-    assert added == [(n, 1) for n in range(5)]
+    first, *later = [each for changes in of(events, "state", "changes") for each in changes]
+    assert len(first["value"]) == 1
+    assert [(each["keep"], len(each["items"])) for each in later] == [(n, 1) for n in range(1, 5)]
 
 
 async def test_custom_events_keep_odd_text_and_a_model_can_be_kept_quiet(harness):

@@ -13,13 +13,7 @@ from ag_ui_validate.pytest_plugin import validate_agui
 from examples import support
 from tests.graphs.talking import paying
 from tests.support.gateway import USERS, Agent, frames, served
-from tests.support.shell import ROOT, TICKET, eventually
-
-
-def said(process, pattern):
-    found = eventually(lambda: re.search(pattern, process.log.read_text()) or process.poll() is not None)
-    assert found is not True, process.log.read_text()
-    return found[1]
+from tests.support.shell import ROOT, TICKET, said
 
 
 def gist(messages):

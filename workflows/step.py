@@ -9,14 +9,15 @@ from temporalio.exceptions import ActivityError, ApplicationError
 from perdure._messages import Kind, Outcome, Work
 from perdure.workflows.calls import MAX_LOST_ATTEMPTS, advance, within
 from perdure.workflows.inbox import Inbox
+from perdure.workflows.index import Index
 from perdure.workflows.leases import Leases
 
 _Part = Work | None
 
 
 class Step:
-    def __init__(self, leases: Leases, plan: Outcome, inbox: Inbox) -> None:
-        self._leases, self._inbox = leases, inbox
+    def __init__(self, leases: Leases, plan: Outcome, inbox: Inbox, index: Index) -> None:
+        self._leases, self._inbox, self._index = leases, inbox, index
         self._running: list[asyncio.Task[tuple[_Part, Outcome]]] = []
         self._stopped: list[tuple[_Part, tuple[str, ...]]] = []
         self._halting = False
@@ -75,8 +76,9 @@ class Step:
         while True:
             outcome = await self._attempt(part, faults)
             self._inbox.timers.note(outcome.agenda)
+            self._index.note(outcome)
             if outcome.moved:
-                part, faults = None, 0
+                part, faults = outcome.reached, 0
             if outcome.kind is not Kind.AGAIN:
                 return part, outcome
             faults += outcome.is_fault

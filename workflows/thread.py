@@ -12,6 +12,7 @@ from perdure._messages import Ended, Kind, Outcome, Parked, Start
 from perdure._status import State
 from perdure.workflows.calls import bookkeeping, within
 from perdure.workflows.inbox import as_text
+from perdure.workflows.index import Index
 from perdure.workflows.leases import Leases
 from perdure.workflows.signals import Signals
 from perdure.workflows.step import Step
@@ -26,6 +27,7 @@ _LAST_NOTICES_SECONDS = 600
 class PerdureThread(Signals):
     _start: Start
     _leases: Leases
+    _index: Index
 
     @workflow.run
     async def run(self, *arguments: Any) -> dict[str, Any]:
@@ -56,7 +58,8 @@ class PerdureThread(Signals):
     async def _step(self, plan: Outcome) -> Outcome:
         """Run the step's tasks, and rest whenever all that are left need an answer."""
         self._leases.seconds = plan.lease_seconds or self._leases.seconds
-        step = Step(self._leases, plan, self._inbox)
+        self._index.show(State.RUNNING)
+        step = Step(self._leases, plan, self._inbox, self._index)
         while (outcome := await step.run()).kind is Kind.STOPPED:
             if not await self._rest(step):
                 return _PLAN
@@ -67,6 +70,7 @@ class PerdureThread(Signals):
         inbox, request = self._inbox, m.Park(execution=self._start.execution, awaiting=step.awaiting)
         self._parked = parked = await bookkeeping(m.PARK, request, Parked, self._leases.seconds)
         inbox.note_answered(parked.answered)
+        self._index.show(parked.state)
 
         def is_woken() -> bool:
             return parked.wake or inbox.says_wake or inbox.says_stop
@@ -74,6 +78,7 @@ class PerdureThread(Signals):
         await workflow.wait_condition(lambda: is_woken() or step.can_go_on() or self._has_grown_long())
         if is_woken() or step.can_go_on():
             self._parked = Parked(state=State.RUNNING, questions=self._open_questions())
+            self._index.show(State.RUNNING)
         return step.can_go_on() and not is_woken()
 
     async def _finish(self, outcome: Outcome) -> dict[str, Any]:
@@ -88,6 +93,7 @@ class PerdureThread(Signals):
         ended = await bookkeeping(m.FINISH, request, Ended, self._leases.seconds)
         if ended.next is None:
             self._ended = ended
+            self._index.show(ended.state)
             inbox.timers.wind_up()
             await within(
                 _LAST_NOTICES_SECONDS,
@@ -139,7 +145,7 @@ class PerdureThread(Signals):
 
     def _begin(self, start: Start) -> None:
         self._start, self._leases, self._graph = start, Leases(start), start.graph
-        self._parked = start.parked or self._parked
+        self._parked, self._index = start.parked or self._parked, Index(start.graph)
         self._inbox.open(start)
 
     def _has_grown_long(self) -> bool:

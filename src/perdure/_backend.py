@@ -2,7 +2,8 @@
 
 import asyncio
 import atexit
-from collections.abc import Iterator
+import functools
+from collections.abc import Awaitable, Iterator
 from contextlib import contextmanager, nullcontext
 from datetime import timedelta
 from typing import Any
@@ -13,6 +14,7 @@ from temporalio.api.workflowservice.v1 import DescribeTaskQueueRequest
 from temporalio.client import Client
 from temporalio.service import RPCError
 
+from perdure._errors import PerdureError
 from perdure._following import Following
 from perdure._messages import graph_queue
 from perdure._settings import Settings
@@ -21,6 +23,8 @@ from perdure._temporal.embedded import EmbeddedServer
 from perdure.storage.database import Database
 from perdure.storage.schema import open_database
 from perdure.storage.waking import Waker
+
+HEALTH_SECONDS = 3
 
 
 class Backend:
@@ -78,11 +82,19 @@ class Backend:
                     return None
         return await self.temporal()
 
-    async def is_temporal_healthy(self) -> bool:
-        try:
-            return await (await self.temporal()).service_client.check_health(timeout=timedelta(seconds=2))
-        except RPCError:
-            return False
+    async def health(self) -> dict[str, bool]:
+        """Whether each answers. Once Temporal is connected, it may be called on any event loop."""
+
+        async def database() -> bool:
+            ask = functools.partial(self.database.read_sync, lambda s: s.row("SELECT 1"), patience=0)
+            return bool(await self.database.offload(ask))
+
+        async def temporal() -> bool:
+            client = self._client or await self.temporal()
+            return await client.service_client.check_health(timeout=timedelta(seconds=2))
+
+        found = await asyncio.gather(_passes(database()), _passes(temporal()))
+        return {"database": found[0], "temporal": found[1]}
 
     @contextmanager
     def serving(self, queue: str, *, long_lived: bool) -> Iterator[None]:
@@ -118,3 +130,10 @@ class Backend:
         self.database.close()
         if self.server:
             self.server.leave()
+
+
+async def _passes(check: Awaitable[bool]) -> bool:
+    try:
+        return await asyncio.wait_for(check, HEALTH_SECONDS)
+    except (PerdureError, RPCError, TimeoutError):
+        return False

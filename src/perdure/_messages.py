@@ -18,6 +18,7 @@ CANCELLED = "perdure.cancelled"
 """These two are signals that the workflow gives itself: a timer has fired; Temporal has cancelled it."""
 
 PRUNE_WORKFLOW = "PerdurePrune"
+STATE_ATTRIBUTE, GRAPH_ATTRIBUTE = "PerdureState", "PerdureGraph"
 
 REGISTER = "perdure.register"
 PLAN = "perdure.plan"
@@ -187,6 +188,10 @@ class Outcome(Message):
     """The worker's own setting, which holds from here on."""
     moved: bool = False
     """The thread has left the checkpoint that the work was for."""
+    reached: Work | None = None
+    """If it has moved: the later work that a burst had taken up, and has not finished."""
+    is_indexed: bool | None = None
+    """Whether the namespace has Perdure's search attributes."""
     reason: str | None = None
     agenda: Agenda = Agenda()
     checkpoint: str | None = None

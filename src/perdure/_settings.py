@@ -2,7 +2,7 @@
 
 import base64
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from pydantic import Field, ValidationError, ValidationInfo, field_validator
 from pydantic_settings import BaseSettings, SettingsConfigDict
@@ -19,6 +19,8 @@ class Settings(BaseSettings):
     task_queue: str = Field(default="perdure", max_length=100)
     lease_seconds: float = Field(default=10, ge=1, le=3600)
     max_attempts: int = Field(default=6, ge=1, le=1000)
+    mode: Literal["step", "burst"] = "step"
+    burst_seconds: float = Field(default=2, gt=0, le=3600)
     config: Path | None = None
     signing_key: str | None = Field(default=None, min_length=32, repr=False)
     encryption_key: str | None = Field(default=None, repr=False)
@@ -26,6 +28,8 @@ class Settings(BaseSettings):
     webhook_secret: str | None = Field(default=None, min_length=32, repr=False, validate_default=True)
     artifact_dir: Path | None = None
     drain_seconds: float = Field(default=5, ge=0, le=86400)
+    metrics_port: int | None = Field(default=None, ge=0, le=65535)
+    metrics_host: str = "127.0.0.1"
     deployment: str | None = None
     build_id: str | None = None
     crash_at: str | None = None

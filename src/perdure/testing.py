@@ -13,6 +13,7 @@ They ignore TEMPORAL_* and PERDURE_DATABASE_URL, so that a test never reaches a 
 
 import asyncio
 import copy
+import os
 import shutil
 import sysconfig
 import uuid
@@ -22,7 +23,7 @@ from contextlib import AbstractAsyncContextManager, suppress
 from dataclasses import dataclass
 from datetime import timedelta
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal
 
 import pytest
 
@@ -95,6 +96,7 @@ class Harness:
         self.database_url: str | None = None
         self.lease_seconds: float = 10
         self.max_attempts = 6
+        self.mode: Literal["step", "burst"] = "burst" if os.environ.get("PERDURE_MODE") == "burst" else "step"
         self.config: Path | None = None
         self.authorizer: Authorizer | None = None
         self.notify: Callable[[Notice], Any] | None = None
@@ -118,6 +120,7 @@ class Harness:
             "PERDURE_TASK_QUEUE": self.task_queue,
             "PERDURE_LEASE_SECONDS": str(self.lease_seconds),
             "PERDURE_MAX_ATTEMPTS": str(self.max_attempts),
+            "PERDURE_MODE": self.mode,
             "PERDURE_CONFIG": str(self.config or ""),
             "PERDURE_SIGNING_KEY": self.signing_key or "",
             "PERDURE_ENCRYPTION_KEY": self.encryption_key or "",
@@ -200,6 +203,7 @@ class Harness:
             task_queue=self.task_queue,
             lease_seconds=self.lease_seconds,
             max_attempts=self.max_attempts,
+            mode=self.mode,
             config=self.config,
             signing_key=self.signing_key,
             encryption_key=self.encryption_key,

@@ -9,6 +9,8 @@ from typing import Annotated, Any
 from langgraph.graph import START, StateGraph
 from typing_extensions import TypedDict
 
+from perdure._messages import PLAN
+
 
 class Bag(TypedDict, total=False):
     value: Any
@@ -80,10 +82,10 @@ async def histories(client, thread_id):
     return runs
 
 
-async def activity_names(client, thread_id):
+async def activity_names(client, thread_id, *, plans=False):
     events = [event for run in await histories(client, thread_id) for event in run.events]
     names = [event.activity_task_scheduled_event_attributes.activity_type.name for event in events]
-    return [name for name in names if name and not name.startswith("perdure.")]
+    return [name for name in names if name and (not name.startswith("perdure.") or (plans and name == PLAN))]
 
 
 async def recorded_answers(client):

@@ -6,10 +6,14 @@ import socket
 import subprocess
 import tempfile
 import uuid
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
+import psutil
 import psycopg
 import pytest
+
+from tests.support.shell import eventually
 
 
 def free_port():
@@ -18,7 +22,15 @@ def free_port():
         return probe.getsockname()[1]
 
 
+def is_listening(port):
+    with socket.socket() as probe:
+        return probe.connect_ex(("127.0.0.1", port)) == 0
+
+
 class PostgresServer:
+    def __init__(self, *, fsync=False):
+        self._fsync = fsync
+
     def __enter__(self):
         found = shutil.which("pg_ctl") or max(Path("/usr/lib/postgresql").glob("*/bin/pg_ctl"), default=None)
         if found is None:
@@ -38,11 +50,40 @@ class PostgresServer:
         shutil.rmtree(self._folder)
 
     def start(self):
-        options = f"-p {self.port} -k '' -h 127.0.0.1 -c fsync=off"
+        options = f"-p {self.port} -k '' -h 127.0.0.1 -c fsync={int(self._fsync)}"
         self._control("start", "-w", "-o", options, "-l", f"{self._folder}/log")
 
     def stop(self):
         self._control("stop", "-m", "immediate")
+
+    def kill(self):
+        """SIGKILL to the server and all its children."""
+        server = psutil.Process(int(Path(self._folder, "data/postmaster.pid").read_text().split()[0]))
+        server.suspend()
+        for process in (doomed := [*server.children(), server]):
+            with suppress(psutil.NoSuchProcess):
+                process.kill()
+        psutil.wait_procs(doomed, timeout=2)
+        Path(self._folder, "data/postmaster.pid").unlink()  # nobody may have reaped it
+
+    @contextmanager
+    def pooled(self, url):
+        """The same database's URL through PgBouncer, in transaction mode, with few connections."""
+        program = shutil.which("pgbouncer") or shutil.which("pgbouncer", path="/usr/sbin")
+        if program is None:
+            pytest.skip("PgBouncer is not installed (Debian: apt-get install pgbouncer)")
+        settings = Path(self._folder, f"pgbouncer-{(port := free_port())}.ini")
+        settings.write_text(
+            f"[databases]\n* = host=127.0.0.1 port={self.port} user=perdure\n"
+            f"[pgbouncer]\nlisten_addr = 127.0.0.1\nlisten_port = {port}\nunix_socket_dir =\n"
+            "auth_type = any\npool_mode = transaction\ndefault_pool_size = 5\nserver_round_robin = 1\n"
+        )
+        with subprocess.Popen([program, "-q", settings], user=self._user, cwd=self._folder) as pooler:
+            try:
+                eventually(lambda: is_listening(port))
+                yield url.replace(f":{self.port}/", f":{port}/")
+            finally:
+                pooler.kill()
 
     def url(self, database):
         return f"postgresql://perdure@127.0.0.1:{self.port}/{database}"

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import subprocess
 import sys
 import textwrap
@@ -23,6 +24,13 @@ def eventually(check):
     while not (found := check()):
         time.sleep(0.02)
     return found
+
+
+def said(process, pattern):
+    """What the pattern's group matches in a spawned process's output, once it is there."""
+    found = eventually(lambda: re.search(pattern, process.log.read_text()) or process.poll() is not None)
+    assert found is not True, process.log.read_text()
+    return found[1]
 
 
 class Shell:
@@ -92,13 +100,17 @@ class Shell:
         self._spawned.append(process)
         return process
 
-    def ready(self, process):
-        eventually(lambda: "Worker ready" in process.log.read_text() or process.poll() is not None)
-        assert process.poll() is None, process.log.read_text()
+    def ready(self, process, sign="Worker ready"):
+        said(process, f"({sign})")
         return process
 
     def worker(self, *targets):
         return self.ready(self.spawn("worker", *targets))
+
+    def gateway(self, *arguments):
+        """`perdure serve`, and its address."""
+        process = self.spawn("serve", *(arguments or ["--port", "0"]))
+        return process, said(process, r'Gateway ready: ([^\s"]+)')
 
     def servers(self):
         """The live Temporal servers of this folder's home."""

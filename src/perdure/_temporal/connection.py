@@ -8,11 +8,12 @@ from datetime import timedelta
 from typing import Any
 
 from temporalio.api.workflowservice.v1 import DescribeNamespaceRequest
-from temporalio.client import Client
+from temporalio.client import Client, Interceptor
 from temporalio.envconfig import ClientConfig
 from temporalio.runtime import LogForwardingConfig, LoggingConfig, Runtime, TelemetryConfig, TelemetryFilter
 from temporalio.service import RPCError, RPCStatusCode
 
+from perdure import _tracing
 from perdure._cipher import Cipher
 from perdure._errors import Refused, Unavailable
 from perdure._temporal.converter import converter
@@ -50,13 +51,25 @@ async def connect(target: Target, cipher: Cipher) -> Client:
 async def _once_healthy(target: Target, cipher: Cipher) -> Client | None:
     """A server that is starting listens for a moment before it serves."""
     try:
-        client = await Client.connect(**target, data_converter=converter(cipher), runtime=runtime())
+        client = await Client.connect(
+            **target, data_converter=converter(cipher), runtime=runtime(), interceptors=_tracers()
+        )
         await _require_namespace(client)
     except (RuntimeError, RPCError) as error:
         if "not healthy yet" not in str(error):
             raise
         return None
     return client
+
+
+def _tracers() -> list[Interceptor]:
+    """A worker takes these from its client. They carry the trace through the workflow's headers."""
+    _tracing.start_from_environment()
+    if not _tracing.is_on():
+        return []
+    from temporalio.contrib.opentelemetry import TracingInterceptor
+
+    return [TracingInterceptor(always_create_workflow_spans=True)]
 
 
 async def _require_namespace(client: Client) -> None:

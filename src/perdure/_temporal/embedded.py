@@ -18,6 +18,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from perdure._errors import Unavailable
+from perdure._messages import GRAPH_ATTRIBUTE, STATE_ATTRIBUTE
 from perdure._settings import Settings
 from perdure._temporal.program import find_temporal
 from perdure._text import brief
@@ -25,7 +26,7 @@ from perdure._text import brief
 STARTUP_SECONDS = 60
 
 # Together these take a step from about 100 ms to under 20.
-_TUNING = [
+TUNING = [
     *("--sqlite-pragma", "journal_mode=WAL", "--sqlite-pragma", "synchronous=FULL"),
     *("--dynamic-config-value", "system.enableActivityEagerExecution=true"),
     *("--dynamic-config-value", "history.transferProcessorMaxPollRPS=10000"),
@@ -118,8 +119,9 @@ class EmbeddedServer:
         ui_port = _free_port(port + 1000 if port == wanted_port else 0) if ui else None
         where = {"address": f"127.0.0.1:{port}", "ui": ui_port and f"http://127.0.0.1:{ui_port}"}
         (self._folder / "server.json").write_text(json.dumps(where))
-        command = [str(program), "server", "start-dev", "--ip", "127.0.0.1", "--port", str(port), *_TUNING]
+        command = [str(program), "server", "start-dev", "--ip", "127.0.0.1", "--port", str(port), *TUNING]
         command += ["--db-filename", str(self._folder / "temporal.sqlite"), "--log-level", "error"]
+        command += [f"--search-attribute={name}=Keyword" for name in (STATE_ATTRIBUTE, GRAPH_ATTRIBUTE)]
         command += ["--ui-port", str(ui_port)] if ui else ["--headless"]
         keeper = [sys.executable, "-I", "-S", str(Path(__file__).with_name("keeper.py")), str(self._folder)]
         with self._locked("server.lock") as lock, (self._folder / "server.log").open("w") as log:

@@ -9,6 +9,8 @@ import typer
 from perdure.cli.process import execute
 from perdure.cli.screen import Screen
 
+_Command = Callable[[Screen], Coroutine[Any, Any, int]]
+
 app = typer.Typer(
     no_args_is_help=True,
     add_completion=False,
@@ -34,11 +36,17 @@ def perdure(
     """Run unmodified LangGraph graphs durably on Temporal."""
 
 
-def go(
-    as_json: bool, command: Callable[[Screen], Coroutine[Any, Any, int]], *, is_worker: bool = False
-) -> None:
-    screen = Screen(as_json)
+def go(as_json: bool, command: _Command) -> None:
+    _execute(Screen(as_json), command, is_worker=False)
 
+
+def stay_up(logs_json: bool, command: _Command) -> None:
+    if logs_json:
+        from perdure.cli.logs import JsonLog
+    _execute(JsonLog() if logs_json else Screen(), command, is_worker=True)
+
+
+def _execute(screen: Screen, command: _Command, *, is_worker: bool) -> None:
     async def begin() -> int:
         return await command(screen)
 

@@ -10,6 +10,7 @@ from contextlib import nullcontext, redirect_stdout, suppress
 from enum import IntEnum
 from typing import Any, NoReturn
 
+from perdure import _tracing
 from perdure._errors import PerdureError
 from perdure._status import State
 from perdure.cli.screen import Screen
@@ -58,6 +59,7 @@ def execute(
                 loop.run_until_complete(asyncio.wait([task]))
     if task.cancelled():
         sys.stdout.flush()
+        _tracing.flush()
         # A cancelled sync node's thread cannot be stopped, and must not run on beside its successor.
         os._exit(0 if is_worker else 128 + signals[0])
     try:

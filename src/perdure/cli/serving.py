@@ -110,6 +110,8 @@ class _Process(AsyncExitStack):
         client = await self.enter_async_context(await connect(apply_env=False, **settings))
         backend = self._backend = client._backend
         graphs = [target.served(graph, backend.settings.build_id) for target, graph in loaded]
+        if (port := backend.settings.metrics_port) is not None:
+            self._open_metrics(port)
         await backend.warm_up(ui=temporal_port is not None, port=temporal_port or 0)
         if graphs:
             from perdure import worker
@@ -123,6 +125,18 @@ class _Process(AsyncExitStack):
             self._breaks.append(await self.enter_async_context(working))
         await self._describe(wants_ui=temporal_port is not None)
         return [graph.name for graph in graphs]
+
+    def _open_metrics(self, port: int) -> None:
+        from perdure import _metrics
+
+        backend = self._backend
+
+        def is_ready() -> bool:
+            """It does not wait for the nodes' loop, which may be blocked in a worker that is well."""
+            return bool(self._breaks) and all(asyncio.run(backend.health()).values())
+
+        metrics = _metrics.serving(backend.database, backend.settings.metrics_host, port, is_ready)
+        self._screen.note(f"Metrics     {self.enter_context(metrics)}")
 
     async def open_gateway(self, listener: socket.socket, options: "Options") -> str:
         from perdure.gateway import server

@@ -21,6 +21,7 @@ from langgraph.errors import GraphInterrupt, ParentCommand
 from perdure._errors import BadValue, NotDone, Refused
 from perdure._halts import Halt, LeaseLost, Obstacle, Stopped, Wait
 from perdure._text import brief
+from perdure._tracing import span
 from perdure.effects.crashes import Point
 from perdure.effects.declaration import Declaration, Done
 from perdure.effects.guarding import Grant, Revise, require_grant
@@ -135,6 +136,19 @@ class Call:
         """A freeze or a blocked loop can come between the intent and the send."""
         if time.monotonic() - send.checked_at > FRESH_SECONDS:
             self._attempt.write(lambda session: None)
+
+    @contextmanager
+    def sending(self, send: Send) -> Iterator[None]:
+        """Around the user's function. A business key is the user's data, so the span has the effect's id."""
+        name = self._declared.name
+        named = {"thread_id": self._attempt.thread.id, "effect": name, "effect_id": self._intent.id}
+        with span(f"effect {name}", **named, attempt=send.number) as traced:
+            try:
+                with being(dataclasses.replace(here(), key=send.key)):
+                    yield
+            except BaseException as error:
+                traced["error"] = type(error).__name__
+                raise
 
     def succeeded(self, send: Send, value: Any) -> None:
         attempt, effect_id = self._attempt, self._intent.id
@@ -262,7 +276,7 @@ def perform(call: Call, function: Callable[[dict[str, Any]], Any]) -> Any:
         while isinstance(step := call.next(), Send):
             call.last_check(step)
             try:
-                with being(dataclasses.replace(here(), key=step.key)):
+                with call.sending(step):
                     value = function(step.edits)
             except BaseException as error:
                 if call.raised(step, error) or not isinstance(error, Exception):
@@ -278,7 +292,7 @@ async def aperform(call: Call, function: Callable[[dict[str, Any]], Awaitable[An
         while isinstance(step := await _next(call), Send):
             call.last_check(step)
             try:
-                with being(dataclasses.replace(here(), key=step.key)):
+                with call.sending(step):
                     value = await function(step.edits)
             except asyncio.CancelledError as error:
                 # A timeout around the call: its caller must not go on as if it had failed.

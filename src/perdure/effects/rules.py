@@ -37,6 +37,8 @@ class Rules:
     notify: Callable[[Notice], Any] | None = None
     stream: bool = True
     """Whether chat models are asked to stream."""
+    mode: str | None = None
+    """None leaves it to PERDURE_MODE."""
     file: Path | None = None
     own: frozenset[tuple[str, str]] = frozenset()
     """The kinds and names that are listed under this graph, and not for all graphs."""

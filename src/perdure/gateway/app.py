@@ -23,7 +23,7 @@ from perdure.gateway.context import Connection
 from perdure.gateway.guard import CONSOLE_FILES, Guard
 from perdure.gateway.options import Options, checked_origin, read_options
 from perdure.gateway.replies import failure
-from perdure.gateway.routes import deciding, health, listing, reading, steering
+from perdure.gateway.routes import deciding, health, listing, metrics, reading, steering
 from perdure.gateway.routes.bodies import Problem
 from perdure.gateway.signing_in import Doorkeeper
 
@@ -90,6 +90,7 @@ def assemble(settings: Settings, options: Options, client: Client | None) -> Fas
     for module in (listing, reading, deciding, steering):
         closed.include_router(module.router, prefix="/api")
     closed.include_router(route.router)
+    closed.include_router(metrics.router)
     app.include_router(closed)
     app.include_router(health.router)
     app.add_route("/", lambda request: FileResponse(_CONSOLE / "index.html"), include_in_schema=False)

@@ -14,6 +14,8 @@ OPERATOR = "operator"
 """May do anything to any thread, except approve what a policy keeps for others."""
 APPROVER = "approver"
 """May read any thread, and answer its questions."""
+MONITOR = "monitor"
+"""May read the metrics."""
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ import logging
 import os
 from collections.abc import Callable, Collection
 from pathlib import Path
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, PlainValidator, model_validator
 
@@ -115,6 +115,7 @@ class _Graph(Table):
     deadline: _Seconds | None = None
     credentials: dict[str, str] = {}
     stream: bool | None = None
+    mode: Literal["step", "burst"] | None = None
 
 
 class _File(_Graph):
@@ -149,6 +150,7 @@ def read_rules(file: Path | None, graph: str, *, lend: bool = True) -> Rules:
         authorizer=_function(content.authorizer, file.parent),
         notify=_function(content.notify, file.parent),
         stream=(content.stream if own.stream is None else own.stream) is not False,
+        mode=own.mode or content.mode,
         file=file,
         own=frozenset(
             [*(("node", name) for name in own.nodes | own.agents), *(("tool", name) for name in own.tools)]

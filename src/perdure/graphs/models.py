@@ -9,7 +9,6 @@ from uuid import UUID
 from langchain_core.callbacks import BaseCallbackHandler
 from langchain_core.messages.utils import count_tokens_approximately
 from langchain_core.outputs import LLMResult
-from langchain_core.tracers.context import register_configure_hook
 
 from perdure._halts import Obstacle
 from perdure.effects.metering import RUNNING_COSTS
@@ -87,14 +86,13 @@ def _price(scope: Scope, model: str | None) -> tuple[float, float] | None:
     return prices[max(fitting, key=len)] if fitting else None
 
 
-_watcher: ContextVar[_Watcher | None] = ContextVar("perdure_model_watcher", default=None)
-register_configure_hook(_watcher, inheritable=True)
+watcher: ContextVar[_Watcher | None] = ContextVar("perdure_model_watcher", default=None)
 
 
 @contextmanager
 def watching_models() -> Iterator[None]:
-    token = _watcher.set(_watcher.get() or _Watcher())
+    token = watcher.set(watcher.get() or _Watcher())
     try:
         yield
     finally:
-        _watcher.reset(token)
+        watcher.reset(token)

@@ -3,6 +3,7 @@
 import asyncio
 import dataclasses
 import json
+import time
 from collections.abc import Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
@@ -12,6 +13,7 @@ from langgraph.types import Interrupt, PregelTask
 from perdure._errors import Refused, Unavailable
 from perdure._halts import Abort, Hold, Obstacle, Wait
 from perdure._messages import is_perdures_own
+from perdure._tally import STEP_SECONDS
 from perdure.graphs import internals
 from perdure.graphs.changes import Changes
 from perdure.graphs.inputs import describe
@@ -74,11 +76,14 @@ class TaskRunner:
         if standing := self._still_unanswered(task):
             return Ending(node, self._published(standing))
         self._tell(Happened.STARTED, task)
+        began = time.monotonic()
         try:
             ending = self._ending(task, await self.loop.run(task))
         except BaseException:
             self._tell(Happened.CUT_SHORT, task)
             raise
+        if not internals.is_entry_task(task):
+            STEP_SECONDS.labels(self.changes.attempt.thread.graph, node).observe(time.monotonic() - began)
         if not ending.error and not ending.wait:
             self._void_outdated_grants(task)
         stopped = (

@@ -6,16 +6,18 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from langchain_core.runnables import Runnable, RunnableConfig
+from langchain_core.tracers.context import register_configure_hook
 from langgraph.constants import START
 from langgraph.errors import GraphBubbleUp, GraphInterrupt, ParentCommand
 
 from perdure._halts import Halt, Hold, Wait
 from perdure._text import brief
+from perdure._tracing import span
 from perdure.effects.crashes import Point
 from perdure.effects.metering import RUNNING_COSTS
 from perdure.effects.scope import Attempt, Here, Scope, being, follow_into_threads
-from perdure.graphs.models import watching_models
-from perdure.graphs.tokens import hearing_models
+from perdure.graphs.models import watcher, watching_models
+from perdure.graphs.tokens import hearing_models, listener
 from perdure.storage import events
 
 _NEEDS = ("steps", *RUNNING_COSTS)
@@ -98,20 +100,26 @@ class Scoped(Runnable[Any, Any]):
     @contextmanager
     def _step(self) -> Iterator[Scope]:
         """The scope, between the events that tell of its start and its end."""
-        tell, parent = self._effects.attempt.narrator.tell, self._place.parent
-        path = [*reversed(parent.nodes if parent else []), self._node]
-        step, ending = {"step": self._place.id, "node": self._node, "path": path}, {"outcome": "done"}
-        if self._node != START:
-            tell(events.STARTED, **step)
-        try:
+        attempt, parent = self._effects.attempt, self._place.parent
+        if self._node == START:
             with self._scope() as scope:
                 yield scope
-        except BaseException as stop:
-            ending = _ending(stop)
-            raise
-        finally:
-            if self._node != START:
-                tell(events.FINISHED, **step, **ending)
+            return
+        path = [*reversed(parent.nodes if parent else []), self._node]
+        step, ending = {"step": self._place.id, "node": self._node, "path": path}, {"outcome": "done"}
+        attempt.narrator.tell(events.STARTED, **step)
+        named = {"thread_id": attempt.thread.id, "graph": attempt.thread.graph, "node": self._node}
+        with span(f"node {self._node}", **named) as traced:
+            try:
+                with self._scope() as scope:
+                    yield scope
+            except BaseException as stop:
+                ending = _ending(stop)
+                traced |= {"error": type(stop).__name__} if "error" in ending else {}
+                raise
+            finally:
+                traced["outcome"] = ending["outcome"]
+                attempt.narrator.tell(events.FINISHED, **step, **ending)
 
     @contextmanager
     def _scope(self) -> Iterator[Scope]:
@@ -159,3 +167,6 @@ def _ending(stop: BaseException) -> dict[str, str]:
 
 
 follow_into_threads()
+# The watcher may raise, and LangChain would then leave the handlers after it unawaited.
+register_configure_hook(listener, inheritable=True)
+register_configure_hook(watcher, inheritable=True)

@@ -2,6 +2,7 @@
 
 import asyncio
 import functools
+import logging
 import time
 from contextlib import suppress
 from dataclasses import dataclass
@@ -10,11 +11,13 @@ from perdure._errors import PerdureError, Unavailable
 from perdure._halts import Abort, LeaseLost, Stopped
 from perdure._messages import Advance, Kind, Outcome
 from perdure._settings import Settings
+from perdure._tally import TAKEOVERS
 from perdure.approvals.authority import Authority
 from perdure.effects.crashes import CrashHook
 from perdure.effects.metering import Meter
 from perdure.effects.narration import Courier
 from perdure.effects.scope import Attempt, drain
+from perdure.graphs.bursting import Burst, Pace
 from perdure.graphs.changes import Changes
 from perdure.graphs.progress import Observer
 from perdure.graphs.served import ServedGraph
@@ -24,6 +27,8 @@ from perdure.storage.artifacts import Shelf
 from perdure.storage.database import Database, Session
 from perdure.storage.leases import WHOLE, Lease, Token
 from perdure.storage.threads import Stage, Stop, ThreadRecord
+
+logger = logging.getLogger("perdure")
 
 LOOK_SECONDS = 0.2
 """How often a running visit looks whether it must stop."""
@@ -70,12 +75,24 @@ class Stepper:
     def _shelf(self) -> Shelf:
         return Shelf(self.settings.artifacts, self.database.cipher)
 
-    async def advance(self, request: Advance, run_id: str, attempt_number: int, clock_lead: float) -> Outcome:
+    @functools.cached_property
+    def _pace(self) -> Pace | None:
+        is_bursting = (self.graph.rules.mode or self.settings.mode) == "burst"
+        return Pace(self.settings.burst_seconds) if is_bursting else None
+
+    async def advance(
+        self, request: Advance, run_id: str, attempt_number: int, clock_lead: float, may_burst: bool
+    ) -> Outcome:
         """`clock_lead` is how far Temporal's clock is ahead of ours, as it is when a test skips time."""
         work, execution, settings = request.work, request.execution, self.settings
         slot = WHOLE if work is None or work.whole else work.share
         lease = Lease(execution.thread, slot, Token(execution.number, request.sequence, attempt_number))
-        meter = Meter(execution.thread)
+        meter, burst = Meter(execution.thread), Burst(self._pace, execution.thread, is_open=may_burst)
+        TAKEOVERS.labels(self.graph.name).inc(attempt_number > 1)
+        if attempt_number > 1:
+            logger.info(
+                "Attempt %d takes over the lease.", attempt_number, extra={"thread_id": execution.thread}
+            )
 
         def claim(session: Session) -> ThreadRecord:
             thread = self._claim(session, lease)
@@ -83,6 +100,7 @@ class Stepper:
                 threads.note_run(session, thread.id, run_id)
                 thread = self._apply_limits(session, thread, clock_lead)
             meter.read(session)
+            burst.begin(session, is_plan=work is None)
             return thread
 
         try:
@@ -101,7 +119,7 @@ class Stepper:
             )
             changes = Changes(attempt, notify=bool(self.graph.rules.notify or settings.webhook_url))
             with self.courier.serving(attempt.narrator, lambda: attempt.write(lambda session: None)):
-                return await self._watch(attempt, Visit(self.graph, request, changes, self.observe))
+                return await self._watch(attempt, Visit(self.graph, request, changes, burst, self.observe))
         except LeaseLost:
             return Outcome(kind=Kind.ADRIFT)  # if Temporal has given up on this attempt, nobody reads that
         except Abort as abort:

@@ -11,7 +11,6 @@ from uuid import UUID
 from langchain_core.callbacks import BaseCallbackHandler
 from langchain_core.messages import BaseMessage
 from langchain_core.outputs import LLMResult
-from langchain_core.tracers.context import register_configure_hook
 from langgraph.constants import TAG_NOSTREAM
 
 from perdure import _secrets
@@ -101,14 +100,13 @@ class _Listener(BaseCallbackHandler):
             scope.tell("custom", node=scope.node, name=name, value=data)
 
 
-_listener: ContextVar[_Listener | None] = ContextVar("perdure_token_listener", default=None)
-register_configure_hook(_listener, inheritable=True)
+listener: ContextVar[_Listener | None] = ContextVar("perdure_token_listener", default=None)
 
 
 @contextmanager
 def hearing_models() -> Iterator[None]:
-    token = _listener.set(_listener.get() or _Listener())
+    token = listener.set(listener.get() or _Listener())
     try:
         yield
     finally:
-        _listener.reset(token)
+        listener.reset(token)

@@ -16,12 +16,13 @@ from langgraph.types import PregelTask
 
 from perdure._errors import Refused, Unavailable
 from perdure._halts import Obstacle
-from perdure._messages import PAUSE_PREFIX, Advance, Kind, Outcome, is_perdures_own
+from perdure._messages import PAUSE_PREFIX, Advance, Kind, Outcome, Work, is_perdures_own
 from perdure._text import brief
 from perdure.effects.artifacts import first_missing
 from perdure.effects.crashes import Point
 from perdure.effects.scope import Attempt, here
 from perdure.graphs import credentials, ending, internals, upgrading
+from perdure.graphs.bursting import Burst
 from perdure.graphs.carrying import Carrier
 from perdure.graphs.changes import Changes
 from perdure.graphs.confining import ConfinedStore
@@ -64,14 +65,20 @@ class _Loaded:
 
 
 class Visit:
-    def __init__(self, graph: ServedGraph, request: Advance, changes: Changes, observe: Observer) -> None:
+    def __init__(
+        self, graph: ServedGraph, request: Advance, changes: Changes, burst: Burst, observe: Observer
+    ) -> None:
         self._graph, self._request, self._changes, self._observe = graph, request, changes, observe
         self._attempt: Attempt = changes.attempt
         self._database, self._thread = self._attempt.database, self._attempt.thread
         self._checkpoints = Checkpoints(self._database, self._attempt.write)
         self._referee = Referee(StepQuestions(), "")
         self._node = request.work.node if request.work else None
-        self._moved = False
+        self._burst, self._moved = burst, False
+        self._latest = request.work
+        """The last work that it took up."""
+        self._reached: Work | None = None
+        """Work beyond its own, until that step is closed."""
         self._checkpoint: str | None = None
 
     async def run(self) -> Outcome:
@@ -81,9 +88,14 @@ class Visit:
             self._changes.add(replies.keep, dict(attempt.tool_replies))
         if self._changes.pending or work is None or attempt.narrator.waiting_since:
             outcome = outcome.model_copy(update={"agenda": await attempt.awrite(self._changes.commit)})
-        if work and outcome.kind in (Kind.DONE, Kind.NEXT, Kind.COMPLETED):
-            attempt.reach(Point.AFTER_CHECKPOINT, work.node)
-        return outcome.model_copy(update={"moved": self._moved, "checkpoint": self._checkpoint})
+        if outcome.kind in (Kind.DONE, Kind.NEXT, Kind.COMPLETED):
+            self._reach_checkpoint()
+        where = {"moved": self._moved, "reached": self._reached, "checkpoint": self._checkpoint}
+        return outcome.model_copy(update=where)
+
+    def _reach_checkpoint(self) -> None:
+        if self._latest:
+            self._attempt.reach(Point.AFTER_CHECKPOINT, self._latest.node)
 
     async def _dispatch(self) -> Outcome:
         thread, work = self._thread, self._request.work
@@ -246,23 +258,34 @@ class Visit:
                 return Outcome(kind=Kind.COMPLETED)
             if not all(map(loop.is_finished, loop.due)):
                 if not carrier.is_holding and not is_entering:
-                    return plan(loop, together=carrier.is_needed)
+                    planned = plan(loop, together=carrier.is_needed)
+                    if not self._takes_up(planned.next[0]):
+                        return planned
                 if stop := await self._run_tasks(loop, loop.due):
                     return stop
             self._checkpoints.with_next_write(teller.of_step(loop.close_step()))
+            if self._burst.is_open:
+                self._checkpoints.with_next_write(self._burst.look)
             carrier.hand_on()
             await loop.saved()
-            self._moved, self._node, self._referee.asked = (
-                self._request.work is not None,
-                None,
-                StepQuestions(),
-            )
+            self._moved, self._reached, self._node = self._latest is not None, None, None
+            self._referee.asked = StepQuestions()
             self._checkpoint = loop.checkpoint
             self._attempt.tool_replies.clear()
 
+    def _takes_up(self, work: Work) -> bool:
+        """In a burst it goes on as if the workflow had scheduled `work`, if it has nothing else to report."""
+        if self._changes.pending or self._referee.asked.standing or not self._burst.takes(work):
+            return False
+        self._reach_checkpoint()
+        self._moved, self._latest, self._reached, self._node = True, work, work, work.node
+        return True
+
     async def _run_tasks(self, loop: Loop, tasks: Sequence[PregelTask]) -> Outcome | None:
         """None once all of `tasks` have finished."""
-        return self._after(await TaskRunner(loop, self._referee, self._changes, self._observe).run(tasks))
+        with self._burst.running(self._node):
+            endings = await TaskRunner(loop, self._referee, self._changes, self._observe).run(tasks)
+        return self._after(endings)
 
     def _conclude(self, result: Outcome | Ending) -> Outcome:
         return result if isinstance(result, Outcome) else self._after([result]) or HALTED

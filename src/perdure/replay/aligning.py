@@ -55,7 +55,7 @@ def _place(rows: list[Row], timeline: Timeline, events: Sequence[Event], floor: 
     at = 0
     for event in events:
         began, ended = event.work.get("checkpoint"), event.reply.get("checkpoint")
-        row = rows[at]
+        row, first = rows[at], at
         for named in filter(None, (began, ended)):
             while at + 1 < len(rows) and rows[at].saved.id <= named:
                 at += 1
@@ -66,6 +66,9 @@ def _place(rows: list[Row], timeline: Timeline, events: Sequence[Event], floor: 
                 gap = next((each for each in rows if each.saved.id > named), rows[-1])
                 gap.contradiction = f"Temporal's history has the checkpoint {named}, which is missing."
         row.events.append(event)
+        for shared in rows[first:at] if ended else ():  # the other steps of a burst
+            if shared is not row and not shared.events and (shared.parent and not is_input(shared.parent)):
+                shared.events.append(event)
         task, parent = event.work.get("task"), timeline.get(began)
         has_finished = event.outcome in ("done", "next", "completed")
         if task and parent and has_finished and task not in tasks_from(parent):

@@ -28,6 +28,7 @@ class _Thread:
     """What running tasks read of a `ThreadRecord`."""
 
     id: str
+    graph: str
     turn: int
     fork_salt: str | None
     renames: list[dict[str, str]]
@@ -41,7 +42,7 @@ class _NoDatabase:
 class Rehearsal(Attempt):
     def __init__(self, record: Record, turn: int, rules: Rules, shelf: Shelf) -> None:
         unused: Any = None
-        thread: Any = _Thread(record.thread, turn, record.fork_salt, record.renames)
+        thread: Any = _Thread(record.thread, record.graph, turn, record.fork_salt, record.renames)
         super().__init__(
             cast(Any, _NoDatabase()),
             unused,

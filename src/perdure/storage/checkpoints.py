@@ -31,6 +31,9 @@ from perdure.storage.encoding import encode
 T = TypeVar("T")
 Change = Callable[[Session], object]
 
+_Forms = dict[int, tuple[Any, bytes]]
+"""Values by their id, each with its stored form."""
+
 _SEALED = "msgpack+perdure"
 
 _FIELD_NAMES = {
@@ -69,12 +72,17 @@ class Checkpoints(BaseCheckpointSaver[str]):
         return self
 
     def changed_in_place(self, value: object) -> bool:
-        """Whether `value` was loaded on its own and has been mutated since."""
+        """Whether `value` was loaded or saved on its own, and has been mutated since."""
         loaded = self._serde.loaded.get(id(value))
         try:
             return loaded is not None and encode(value) != loaded[1]
         except BadValue:
             return True
+
+    def remember_only(self, values: Iterable[object]) -> None:
+        """Let go of all else that `changed_in_place` knows, as a burst may go through many steps."""
+        known = self._serde.loaded
+        self._serde.loaded = {id(value): known[id(value)] for value in values if id(value) in known}
 
     def with_next_write(self, change: Change) -> None:
         """Make `change` in the transaction of the next asynchronous write."""
@@ -195,7 +203,12 @@ class Checkpoints(BaseCheckpointSaver[str]):
         offered = get_checkpoint_metadata({} if hide else config, metadata)
         labels: Any = {k: v for k, v in offered.items() if _is_label(k, v)}
         parent = _address(config, config["configurable"].get("checkpoint_id"))
-        return self._naming_misfits(values.items(), lambda saver: saver.put(parent, boxed, labels, versions))
+        # A subgraph's checkpoint may hold its parent's values, and says nothing of how those are stored.
+        is_top = not parent["configurable"]["checkpoint_ns"]
+        serde = _Serde(self._database.cipher, self._serde.loaded) if is_top else self._serde
+        return _naming_misfits(
+            serde, values.items(), lambda saver: saver.put(parent, boxed, labels, versions)
+        )
 
     def _writes_change(
         self, config: RunnableConfig, writes: Sequence[tuple[str, Any]], task_id: str, task_path: str
@@ -205,20 +218,9 @@ class Checkpoints(BaseCheckpointSaver[str]):
             (c, redact(repr(v)) if c == "__error__" and isinstance(v, BaseException) else v)
             for c, v in writes
         ]
-        return self._naming_misfits(kept, lambda saver: saver.put_writes(config, kept, task_id, task_path))
-
-    def _naming_misfits(
-        self, values: Iterable[tuple[str, Any]], write: Callable[[BaseCheckpointSaver[str]], object]
-    ) -> Change:
-        def change(session: Session) -> None:
-            try:
-                write(session.saver(self._serde))
-            except BadValue:
-                for channel, value in values:
-                    require_storable(channel, value)
-                raise
-
-        return change
+        return _naming_misfits(
+            self._serde, kept, lambda saver: saver.put_writes(config, kept, task_id, task_path)
+        )
 
     async def _commit(self, change: Change) -> None:
         """Changes that arrive together share a transaction, as a task's writes and its checkpoint do."""
@@ -251,6 +253,20 @@ class Checkpoints(BaseCheckpointSaver[str]):
             for _, done in batch:
                 if not done.done():
                     done.set_result(None)
+
+
+def _naming_misfits(
+    serde: "_Serde", values: Iterable[tuple[str, Any]], write: Callable[[BaseCheckpointSaver[str]], object]
+) -> Change:
+    def change(session: Session) -> None:
+        try:
+            write(session.saver(serde))
+        except BadValue:
+            for channel, value in values:
+                require_storable(channel, value)
+            raise
+
+    return change
 
 
 def require_storable(channel: str, value: Any) -> None:
@@ -304,15 +320,18 @@ class _Boxed:
 
 
 class _Serde:
-    def __init__(self, cipher: Cipher) -> None:
-        self._cipher = cipher
+    def __init__(self, cipher: Cipher, saved: _Forms | None = None) -> None:
+        self._cipher, self.saved = cipher, saved
         self.has_lost = False
-        self.loaded: dict[int, tuple[Any, bytes]] = {}
+        self.loaded: _Forms = {}
 
     def dumps_typed(self, obj: Any) -> tuple[str, bytes]:
         if type(obj) is dict and type(values := obj.get("channel_values")) is dict:
             obj = {**obj, "channel_values": {name: _unboxed(value) for name, value in values.items()}}
-        return _SEALED if self._cipher.is_on else "msgpack", self._cipher.seal(encode(_unboxed(obj)))
+        raw = encode(value := _unboxed(obj))
+        if self.saved is not None:
+            self.saved[id(value)] = value, raw
+        return _SEALED if self._cipher.is_on else "msgpack", self._cipher.seal(raw)
 
     def loads_typed(self, data: tuple[str, bytes]) -> Any:
         kind, raw = data

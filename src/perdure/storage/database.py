@@ -97,6 +97,10 @@ class Session(ABC):
         """Run several statements, within the open transaction."""
 
     @abstractmethod
+    def describe(self) -> str:
+        """The kind of database and its version."""
+
+    @abstractmethod
     def has_table(self, name: str) -> bool: ...
 
     @abstractmethod
@@ -150,9 +154,9 @@ class Database(ABC):
     def close(self) -> None:
         self._executor.shutdown(cancel_futures=True)
 
-    def read_sync(self, query: Callable[[Session], T]) -> T:
+    def read_sync(self, query: Callable[[Session], T], *, patience: float | None = None) -> T:
         """Run `query` outside a transaction. It is run again if the connection is lost."""
-        deadline, pause = time.monotonic() + PATIENCE_SECONDS, 0.02
+        deadline, pause = time.monotonic() + (PATIENCE_SECONDS if patience is None else patience), 0.02
         while True:
             try:
                 with self._session() as session:

@@ -15,6 +15,7 @@ _OPEN = (
     "WHERE q.answer_id IS NULL AND q.closed_at IS NULL AND q.id NOT LIKE ? AND q.id NOT LIKE ? "
     "AND t.state IN ('running', 'waiting', 'paused', 'blocked') AND coalesce(t.stopping, 'pause') = 'pause'"
 )
+_NOT_FOR_PEOPLE = f"{PAUSE_PREFIX}%", f"{WAIT_PREFIX}%"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -51,7 +52,7 @@ def page(
     limit: int,
 ) -> tuple[list[Item], int, tuple[float, str, str] | None]:
     """Oldest first. With them, how many there are in all, and the `after` of the next page."""
-    where, values = _OPEN, list[Any]([f"{PAUSE_PREFIX}%", f"{WAIT_PREFIX}%"])
+    where, values = _OPEN, list[Any](_NOT_FOR_PEOPLE)
     if reader:
         named, marks = audiences.including(reader.name, reader.roles)
         where, values = f"{where} AND (t.owner = ? OR {named})", [*values, reader.name, *marks]
@@ -65,6 +66,12 @@ def page(
     last = rows[limit - 1] if len(rows) > limit else None
     following = (last["asked_at"], last["thread_id"], last["id"]) if last else None
     return [_item(session, row) for row in rows[:limit]], total, following
+
+
+def by_graph(session: Session) -> dict[str, tuple[int, float]]:
+    """How many items each graph has, and when the oldest was asked."""
+    sql = f"SELECT t.graph, count(*) AS n, min(q.asked_at) AS since {_OPEN} GROUP BY t.graph"
+    return {row["graph"]: (row["n"], row["since"]) for row in session.rows(sql, _NOT_FOR_PEOPLE)}
 
 
 def names(session: Session, reader: Reader, thread_id: str, question_id: str) -> bool:

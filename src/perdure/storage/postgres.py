@@ -86,11 +86,7 @@ class Postgres(Database):
     def listen(self) -> Iterator[News | None]:
         try:
             with self._connect() as connection:
-                # A pooler makes up the process id that it reports, and would not pass notifications on.
-                is_direct = connection.execute("SELECT pg_backend_pid() AS pid").fetchall() == [
-                    {"pid": connection.info.backend_pid}
-                ]
-                if is_direct:
+                if is_direct := _is_direct(connection):  # a pooler would not pass notifications on
                     connection.execute(f"LISTEN {_CHANNEL}")
                     yield None
                 while is_direct:
@@ -127,6 +123,12 @@ class Postgres(Database):
         return isinstance(error, psycopg.OperationalError) and not (error.sqlstate or "").startswith("54")
 
 
+def _is_direct(connection: _Connection) -> bool:
+    """A pooler makes up the process id that it reports."""
+    found = connection.execute("SELECT pg_backend_pid() AS pid").fetchall()
+    return found == [{"pid": connection.info.backend_pid}]
+
+
 class _Session(Session):
     lock_row, writes_table = " FOR NO KEY UPDATE", "checkpoint_writes"
 
@@ -141,6 +143,12 @@ class _Session(Session):
 
     def script(self, sql: str) -> None:
         self._connection.execute(sql)
+
+    def describe(self) -> str:
+        version = f"PostgreSQL {self._connection.info.parameter_status('server_version') or ''}".split(" (")[
+            0
+        ]
+        return version if _is_direct(self._connection) else f"{version}, through a pooler"
 
     def has_table(self, name: str) -> bool:
         return self.row("SELECT 1 WHERE to_regclass(?) IS NOT NULL", [name]) is not None

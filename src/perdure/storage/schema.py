@@ -2,6 +2,8 @@
 
 import time
 from importlib.resources import files
+from importlib.resources.abc import Traversable
+from pathlib import Path
 
 from perdure._cipher import cipher_for, missing_key
 from perdure._errors import PerdureError, Refused, Unavailable
@@ -11,17 +13,25 @@ from perdure.storage import backfills, facts
 from perdure.storage.database import Database, Session
 
 
-def open_database(settings: Settings) -> Database:
-    """The configured database, migrated. Each driver is imported only if it is the one in use."""
-    database: Database
+def connect(settings: Settings) -> Database:
+    """The configured database, as it is. Each driver is imported only if it is the one in use."""
     if settings.database_url:
         from perdure.storage.postgres import Postgres
 
-        database = Postgres(settings.database_url, settings.pool_size, settings.lease_seconds)
-    else:
-        from perdure.storage.sqlite import Sqlite
+        return Postgres(settings.database_url, settings.pool_size, settings.lease_seconds)
+    from perdure.storage.sqlite import Sqlite
 
-        database = Sqlite(settings.made_home() / "perdure.sqlite")
+    settings.made_home()
+    return Sqlite(sqlite_path(settings))
+
+
+def sqlite_path(settings: Settings) -> Path:
+    return settings.home / "perdure.sqlite"
+
+
+def open_database(settings: Settings) -> Database:
+    """The configured database, migrated."""
+    database = connect(settings)
     try:
         database.cipher = cipher_for(settings.encryption_key)
         database.read_sync(lambda session: _migrate(session, database.name))
@@ -53,17 +63,13 @@ def _match_keys(database: Database) -> None:
 
 
 def _migrate(session: Session, name: str) -> None:
-    scripts = sorted(files("perdure.storage").joinpath("migrations").iterdir(), key=lambda path: path.name)
-    if _version(session) == len(scripts):
+    known = scripts()
+    if version(session) == len(known):
         return
     with session.migration_lock():
-        version = _version(session)
-        if version > len(scripts):
-            raise Refused(
-                f"The database {name} was written by a newer Perdure (schema {version}; this one knows "
-                f"{len(scripts)}). Upgrade Perdure."
-            )
-        for number, script in enumerate(scripts[version:], start=version + 1):
+        if (applied := version(session)) > len(known):
+            raise too_new(name, applied)
+        for number, script in enumerate(known[applied:], start=applied + 1):
             with session.transaction():
                 session.execute(
                     "CREATE TABLE IF NOT EXISTS perdure_migrations "
@@ -75,7 +81,18 @@ def _migrate(session: Session, name: str) -> None:
                 session.execute("INSERT INTO perdure_migrations VALUES (?, ?)", [number, time.time()])
 
 
-def _version(session: Session) -> int:
+def scripts() -> list[Traversable]:
+    return sorted(files("perdure.storage").joinpath("migrations").iterdir(), key=lambda path: path.name)
+
+
+def too_new(name: str, applied: int) -> Refused:
+    return Refused(
+        f"The database {name} was written by a newer Perdure (schema {applied}; this one knows "
+        f"{len(scripts())}). Upgrade Perdure."
+    )
+
+
+def version(session: Session) -> int:
     if not session.has_table("perdure_migrations"):
         return 0
     return int(session.rows("SELECT max(version) AS version FROM perdure_migrations")[0]["version"] or 0)

@@ -103,6 +103,9 @@ class _Session(Session):
                 self.connection.execute(statement)
                 statement = ""
 
+    def describe(self) -> str:
+        return f"SQLite {sqlite3.sqlite_version}"
+
     def has_table(self, name: str) -> bool:
         return self.row("SELECT 1 FROM sqlite_master WHERE name = ?", [name]) is not None
 

@@ -283,6 +283,15 @@ def being_stopped(session: Session) -> set[str]:
     return {row["id"] for row in session.rows(sql)}
 
 
+def attention(session: Session, thread_id: str) -> tuple[bool, int]:
+    """Whether the thread has been told to stop, and how many orders it has accepted."""
+    orders = "SELECT count(*) FROM perdure_orders WHERE thread_id = t.id AND verdict = 'accepted'"
+    [row] = session.rows(
+        f"SELECT stopping, ({orders}) AS orders FROM perdure_threads t WHERE id = ?", [thread_id]
+    )
+    return row["stopping"] is not None, row["orders"]
+
+
 def end(session: Session, execution: Execution, state: State, reason: str | None) -> None:
     if live(session, execution, lock=True):
         cleared = dict.fromkeys(["stopping", "stop_reason", "obstacle", "obstacle_version"])

@@ -1,15 +1,26 @@
 """The commands that stay up: workers and the gateway."""
 
+from enum import StrEnum
 from typing import Annotated
 
 import typer
 
 from perdure.cli import serving
-from perdure.cli.app import app, go
+from perdure.cli.app import app, stay_up
 from perdure.cli.arguments import Ignore, Targets
 
 Host = Annotated[
     str, typer.Option(metavar="ADDRESS", help="Where the gateway listens. 0.0.0.0 is everywhere.")
+]
+
+
+class Format(StrEnum):
+    TEXT = "text"
+    JSON = "json"
+
+
+LogFormat = Annotated[
+    Format, typer.Option(envvar="PERDURE_LOG_FORMAT", help="json: one object on each line of standard error.")
 ]
 
 
@@ -27,11 +38,20 @@ def worker(
         float | None,
         typer.Option(min=0, metavar="SECONDS", help="How long tasks may run on after SIGTERM. Default: 5."),
     ] = None,
+    metrics_port: Annotated[
+        int | None,
+        typer.Option(min=0, max=65535, metavar="N", help="Serve Prometheus metrics there, with no sign-in."),
+    ] = None,
+    metrics_host: Annotated[str | None, typer.Option(metavar="ADDRESS", help="Default: 127.0.0.1.")] = None,
+    log_format: LogFormat = Format.TEXT,
     ignore: Ignore = None,
 ) -> None:
     """Serve graphs until stopped."""
     given = {"deployment": deployment, "build_id": build_id, "drain_seconds": drain}
-    go(False, lambda screen: serving.work(screen, targets or (), ignore or (), given), is_worker=True)
+    given |= {"metrics_port": metrics_port, "metrics_host": metrics_host}
+    stay_up(
+        log_format is Format.JSON, lambda screen: serving.work(screen, targets or (), ignore or (), given)
+    )
 
 
 @app.command()
@@ -44,13 +64,17 @@ def serve(
         int, typer.Option(min=0, max=65535, metavar="N", help="0 takes any that is free.")
     ] = serving.PORT,
     host: Host = "127.0.0.1",
+    log_format: LogFormat = Format.TEXT,
     ignore: Ignore = None,
 ) -> None:
     """Serve AG-UI, the REST API and the console.
 
     It needs PERDURE_TOKEN, or sign-in under [gateway] in perdure.toml.
     """
-    go(False, lambda screen: serving.serve(screen, targets or (), ignore or (), host, port), is_worker=True)
+    stay_up(
+        log_format is Format.JSON,
+        lambda screen: serving.serve(screen, targets or (), ignore or (), host, port),
+    )
 
 
 @app.command()
@@ -66,11 +90,11 @@ def dev(
     temporal_port: Annotated[
         int, typer.Option(min=1, max=64535, metavar="N", help="If it is free. The UI's is 1000 higher.")
     ] = 7233,
+    log_format: LogFormat = Format.TEXT,
     ignore: Ignore = None,
 ) -> None:
     """A worker, the console and Temporal, all on this machine."""
-    go(
-        False,
+    stay_up(
+        log_format is Format.JSON,
         lambda screen: serving.dev(screen, targets or (), ignore or (), host, port, temporal_port),
-        is_worker=True,
     )

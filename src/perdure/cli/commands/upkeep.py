@@ -4,7 +4,7 @@ from typing import Annotated
 
 import typer
 
-from perdure.cli import upkeep
+from perdure.cli import diagnosis, upkeep
 from perdure.cli.app import app, go
 from perdure.cli.arguments import AsJson, By, DryRun, Ignore, Targets, ThreadId
 from perdure.cli.following import login_name
@@ -87,3 +87,12 @@ def prune(
 def delete(id: ThreadId, as_json: AsJson = False) -> None:
     """Remove one thread that has ended."""
     go(as_json, lambda screen: upkeep.delete(screen, id))
+
+
+@app.command()
+def doctor(as_json: AsJson = False) -> None:
+    """Check Temporal, the database, its migrations and the workers.
+
+    It changes nothing, and exits 1 if a check fails.
+    """
+    go(as_json, diagnosis.doctor)

@@ -381,6 +381,7 @@ class Loop:
         """The PostgreSQL saver skips channels with no new version, and would lose a change made in place."""
         root = self._root
         versions: Any = root.checkpoint["channel_versions"]
+        self._entry.checkpoints.remember_only(root.checkpoint["channel_values"].values())
         for name, value in root.checkpoint["channel_values"].items():
             unwritten = name not in written and name not in root.trigger_to_nodes and name != keys.TASKS
             if unwritten and self._entry.checkpoints.changed_in_place(value):

@@ -1,0 +1,112 @@
+"""What waiting threads cost: a worker's memory and idle CPU, the time to act on an answer, and the inbox.
+
+uv run python -m benchmarks.waiting [--threads 10000] [--sqlite]
+"""
+
+import argparse
+import asyncio
+import random
+import statistics
+import time
+
+import httpx
+import psutil
+from langgraph.graph import START, StateGraph
+from langgraph.types import interrupt
+from typing_extensions import TypedDict
+
+import perdure
+from benchmarks.rig import p95, require, rig, verdict
+
+AT_ONCE, ANSWERS, IDLE_SECONDS, TOKEN = 16, 200, 20, "the-benchmarks-own-token"
+
+
+class State(TypedDict):
+    answer: str
+    went_on_at: float
+
+
+async def ask(state):
+    return {"answer": interrupt("May I?")}
+
+
+async def go_on(state):
+    return {"went_on_at": time.time()}
+
+
+graph = StateGraph(State).add_sequence([ask, go_on]).add_edge(START, "ask")
+
+
+async def fill(client, numbers):
+    async def start(todo):
+        for n in todo:
+            status = await (await client.start("asking", {}, id=f"t{n}")).wait()
+            require(status.state == "waiting", status)
+
+    todo = iter(numbers)
+    await asyncio.gather(*(start(todo) for _ in range(AT_ONCE)))
+
+
+async def idle(worker):
+    """Its memory in MB, and the share of a core that it takes."""
+    await asyncio.sleep(3)
+    worker.cpu_percent()
+    await asyncio.sleep(IDLE_SECONDS)
+    return worker.memory_info().rss / 1e6, worker.cpu_percent()
+
+
+async def inbox_times(url, total):
+    times, headers = [], {"Authorization": f"Bearer {TOKEN}"}
+    async with httpx.AsyncClient(base_url=url, headers=headers, trust_env=False) as http:
+        for _ in range(51):
+            began = time.perf_counter()
+            page = (await http.get("/api/inbox")).json()
+            times.append(time.perf_counter() - began)
+            require(page["total"] == total and page["items"], page)
+    return times[1:]
+
+
+async def answer_times(client, total):
+    times = []
+    for n in random.Random(1).sample(range(total), min(ANSWERS, total)):
+        thread = client.thread(f"t{n}")
+        [question] = (await thread.status()).interrupts
+        began = time.time()
+        await thread.answer(question.id, thread.id)
+        require((result := await thread.result())["answer"] == thread.id, result)
+        times.append(result["went_on_at"] - began)
+    return times
+
+
+def tell(what, times, limit):
+    print(
+        f"{what}: median {statistics.median(times) * 1000:.0f} ms, p95 {p95(times) * 1000:.0f} ms, "
+        f"under {limit} ms: {verdict(p95(times) * 1000 < limit)}"
+    )
+
+
+async def measure(shell, total):
+    worker, sizes = psutil.Process(shell.worker("asking=benchmarks.waiting:graph").pid), []
+    async with await perdure.Client.connect() as client:
+        for numbers in (range(total // 10), range(total // 10, total)):
+            began = time.perf_counter()
+            await fill(client, numbers)
+            rate = len(numbers) / (time.perf_counter() - began)
+            size, cpu = await idle(worker)
+            sizes.append(size)
+            print(
+                f"{numbers.stop:,} waiting ({rate:.0f} started a second): {size:.0f} MB, idle CPU {cpu:.1f}%",
+                flush=True,
+            )
+        print(f"Memory: {sizes[1] / sizes[0]:.2f}x, at most 1.2: {verdict(sizes[1] <= sizes[0] * 1.2)}")
+        tell("The inbox's first page", await inbox_times(shell.gateway()[1], total), 200)
+        tell("From answer() to the next node", await answer_times(client, total), 250)
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--threads", type=int, default=10_000)
+    parser.add_argument("--sqlite", action="store_true")
+    options = parser.parse_args()
+    with rig(sqlite=options.sqlite, PERDURE_TOKEN=TOKEN) as (shell, _):
+        asyncio.run(measure(shell, options.threads))

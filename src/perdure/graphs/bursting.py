@@ -1,0 +1,61 @@
+"""Burst mode: when an activity goes on into the next step, in place of handing it back to the workflow.
+
+It goes on only where the workflow would do nothing but schedule one more activity.
+"""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from time import monotonic
+
+from perdure._messages import Agenda, Work
+from perdure.storage import notices, threads
+from perdure.storage.database import Session
+
+
+class Pace:
+    """Which of a graph's nodes were quick the last time that this worker ran them."""
+
+    def __init__(self, seconds: float) -> None:
+        self.seconds = seconds
+        """How long an activity may go on taking up steps. A node that takes half of that is slow."""
+        self.was_quick: dict[str, bool] = {}
+
+
+class Burst:
+    """One activity's permit. With no `pace` it permits nothing, which is step mode."""
+
+    def __init__(self, pace: Pace | None, thread_id: str, *, is_open: bool) -> None:
+        self._pace, self._thread_id, self._is_open = pace, thread_id, is_open and pace is not None
+        self._began, self._has_run = monotonic(), False
+        self._orders: int | None = None
+
+    @property
+    def is_open(self) -> bool:
+        return self._is_open
+
+    def begin(self, session: Session, *, is_plan: bool) -> None:
+        """Call as the lease is claimed. A plan may have set a timer, which the workflow must hear of."""
+        self.look(session)
+        if self._is_open and is_plan and notices.agenda(session, self._thread_id) != Agenda():
+            self._is_open = False
+
+    def look(self, session: Session) -> None:
+        """Call as each step is committed. Any new order, such as a pause or a budget, ends the burst."""
+        if self._is_open:
+            is_stopping, orders = threads.attention(session, self._thread_id)
+            self._is_open, self._orders = not is_stopping and self._orders in (None, orders), orders
+
+    @contextmanager
+    def running(self, node: str | None) -> Iterator[None]:
+        began = monotonic()
+        yield
+        if self._pace and node:
+            self._pace.was_quick[node] = is_quick = monotonic() - began < self._pace.seconds / 2
+            self._is_open, self._has_run = self._is_open and is_quick, True
+
+    def takes(self, work: Work) -> bool:
+        """A node that is new to this worker may follow another, but never runs under the name of a plan."""
+        pace = self._pace
+        if pace is None or not self._is_open or monotonic() > self._began + pace.seconds:
+            return False
+        return work.whole and pace.was_quick.get(work.node, self._has_run)

@@ -1,0 +1,26 @@
+"""A Temporal server as an operator would have it: apart from Perdure, and without its search attributes."""
+
+from perdure._settings import load_settings
+from perdure._temporal.embedded import TUNING
+from perdure._temporal.program import find_temporal
+from tests.support.postgres import free_port, is_listening
+from tests.support.shell import eventually
+
+
+class TemporalServer:
+    """It ends with its `shell`."""
+
+    def __init__(self, shell):
+        self._shell, self.port = shell, free_port()
+        self.address, self.program = f"127.0.0.1:{self.port}", find_temporal(load_settings().temporal_cli)
+        self.start()
+
+    def start(self):
+        flags = ["--ip", "127.0.0.1", "--port", str(self.port), "--db-filename", "temporal.sqlite", *TUNING]
+        self._process = self._shell.spawn("server", "start-dev", "--headless", *flags, program=[self.program])
+        eventually(lambda: is_listening(self.port) or self._process.poll() is not None)
+        assert self._process.poll() is None, self._process.log.read_text()
+
+    def kill(self):
+        self._process.kill()
+        self._process.wait()

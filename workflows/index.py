@@ -1,0 +1,25 @@
+"""The thread's search attributes. Setting one that is not registered would wedge the workflow, so none is
+set until a worker has said that they are."""
+
+from temporalio import workflow
+from temporalio.common import SearchAttributeKey
+
+from perdure._messages import GRAPH_ATTRIBUTE, STATE_ATTRIBUTE, Outcome
+from perdure._status import State
+
+_GRAPH, _STATE = map(SearchAttributeKey.for_keyword, (GRAPH_ATTRIBUTE, STATE_ATTRIBUTE))
+
+
+class Index:
+    def __init__(self, graph: str) -> None:
+        self._graph, self._is_on = graph, False
+        self._shown: State | None = None
+
+    def note(self, outcome: Outcome) -> None:
+        if outcome.is_indexed is not None:
+            self._is_on = outcome.is_indexed
+
+    def show(self, state: State) -> None:
+        if self._is_on and state is not self._shown:
+            self._shown = state
+            workflow.upsert_search_attributes([_GRAPH.value_set(self._graph), _STATE.value_set(state.value)])
