@@ -219,13 +219,14 @@ class Thread:
 
     async def wait(self) -> Status:
         """Return once the thread is no longer running: it has ended, or is at rest."""
-        saw_it_run = False
+        saw_it_run, patience = False, 2
         with self._client._backend.waker.watching(self.id, only_status=True) as woken:
-            while (status := await self._status()).state is State.RUNNING:
+            while (status := await self._database.read(self._status_at_rest)) is None:
                 saw_it_run = True
                 try:
-                    await asyncio.wait_for(woken.wait(), 2)
+                    await asyncio.wait_for(woken.wait(), patience)
                 except TimeoutError:
+                    patience = min(patience * 2, 8)
                     await self._executions.verified(await self._record())
                 woken.clear()
         if saw_it_run and status.state in ENDED and self._client._backend.is_connected:
@@ -465,6 +466,12 @@ class Thread:
         return await self._database.read(
             lambda session: read_status(session, threads.get(session, self.id), typed)
         )
+
+    def _status_at_rest(self, session: Session) -> Status | None:
+        if (record := threads.get(session, self.id)).state is State.RUNNING:
+            return None
+        status = read_status(session, record, self._client._typed)
+        return None if status.state is State.RUNNING else status
 
     async def _unanswered(self) -> list[questions.Question]:
         return await self._database.read(lambda session: questions.unanswered(session, self.id))

@@ -23,11 +23,9 @@ from temporalio.worker import (
 )
 
 from perdure._backend import Backend
-from perdure._cipher import Cipher
 from perdure._errors import Refused, Unavailable
 from perdure._messages import graph_queue
 from perdure._settings import Settings
-from perdure._temporal.connection import Target, connect
 from perdure._temporal.visibility import Visibility
 from perdure._text import brief
 from perdure._upkeep import Upkeep
@@ -83,7 +81,7 @@ async def serve(
         "deployment_config": deployment,
         **options,
     }
-    poller = _Poller(await backend.target(), database.cipher, activities, settings.lease_seconds, options)
+    poller = _Poller(await backend.temporal(), activities, settings.lease_seconds, options)
     stopped = asyncio.wrap_future(poller.stopped)
     poller.start()
     looking = asyncio.create_task(visibility.keep_looking(await backend.temporal()))
@@ -190,15 +188,13 @@ class _Poller(threading.Thread):
 
     def __init__(
         self,
-        target: Target,
-        cipher: Cipher,
+        client: Client,
         activities: dict[str, list[Any]],
         lease: float,
         options: dict[str, Any],
     ) -> None:
         super().__init__(name="perdure-temporal", daemon=True)
-        self._temporal, self._activities, self._lease, self._options = target, activities, lease, options
-        self._cipher = cipher
+        self._client, self._activities, self._lease, self._options = client, activities, lease, options
         self._stopping: concurrent.futures.Future[None] = concurrent.futures.Future()
         self.started: concurrent.futures.Future[None] = concurrent.futures.Future()
         self.stopped: concurrent.futures.Future[None] = concurrent.futures.Future()
@@ -222,8 +218,7 @@ class _Poller(threading.Thread):
             self.stopped.set_result(None)
 
     async def _poll(self, executor: concurrent.futures.ThreadPoolExecutor) -> None:
-        client = await connect(self._temporal, self._cipher)
-        workers = [self._worker(client, queue, executor) for queue in self._activities]
+        workers = [self._worker(queue, executor) for queue in self._activities]
         running = [asyncio.create_task(worker.run()) for worker in workers]
         self.started.set_result(None)
         await asyncio.wait(
@@ -234,7 +229,7 @@ class _Poller(threading.Thread):
         )
         await asyncio.gather(*running)
 
-    def _worker(self, client: Client, queue: str, executor: concurrent.futures.ThreadPoolExecutor) -> Worker:
+    def _worker(self, queue: str, executor: concurrent.futures.ThreadPoolExecutor) -> Worker:
         options: dict[str, Any] = {
             "workflows": [PerdureThread, PerdurePrune],
             "activities": self._activities[queue],
@@ -250,7 +245,7 @@ class _Poller(threading.Thread):
             "max_heartbeat_throttle_interval": timedelta(seconds=min(self._lease / 4, 1)),
             "sticky_queue_schedule_to_start_timeout": timedelta(seconds=2),
         }
-        return Worker(client, task_queue=queue, **(options | self._options))
+        return Worker(self._client, task_queue=queue, **(options | self._options))
 
 
 if __name__ == "__main__":

@@ -37,9 +37,10 @@ class GraphTasks:
         if request.work and await _was_cancelled_in_the_queue(info):
             return Outcome(kind=Kind.HALTED)
         lease = info.heartbeat_timeout
-        # After a loss the next node gets an activity of its own, in case it is what kills workers. After
-        # a wait the workflow may have signals to catch up on, and after a new lease, that to adopt.
-        may_burst = info.attempt == 1 and not _has_waited(info) and lease == timedelta(seconds=self._lease)
+        # After a loss the next node gets an activity of its own, in case it is what kills workers. A plan
+        # runs no node if the workflow may have signals to catch up on, or this worker's lease to adopt.
+        is_in_step = not _has_waited(info) and lease == timedelta(seconds=self._lease)
+        may_burst = info.attempt == 1 and (request.work is not None or is_in_step)
         visit = _Visit(
             lambda: self._stepper.advance(request, info.workflow_run_id or "", info.attempt, lead, may_burst),
             self._graph_loop,

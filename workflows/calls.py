@@ -8,7 +8,7 @@ from typing import TypeVar
 from temporalio import workflow
 from temporalio.common import RetryPolicy
 
-from perdure._messages import PLAN, Advance, Message, Outcome
+from perdure._messages import FINISH, PLAN, Advance, Ended, Finish, Message, Outcome
 
 T = TypeVar("T")
 
@@ -43,6 +43,25 @@ async def bookkeeping(name: str, request: Message, reply: type[T], lease: float)
         retry_policy=UNTIL_IT_WORKS,
     )
     return result
+
+
+def is_up_to_date() -> bool:
+    """False in a run that has been worked on without search attributes, bursts and the local finish."""
+    return workflow.patched("2")
+
+
+async def finish(request: Finish, lease: float) -> Ended:
+    """A local activity, which spares every thread a round trip through Temporal."""
+    if not is_up_to_date():
+        return await bookkeeping(FINISH, request, Ended, lease)
+    ended: Ended = await workflow.execute_local_activity(
+        FINISH,
+        request,
+        result_type=Ended,
+        start_to_close_timeout=timedelta(seconds=max(lease, 5)),
+        retry_policy=UNTIL_IT_WORKS,
+    )
+    return ended
 
 
 async def advance(request: Advance, lease: float) -> Outcome:

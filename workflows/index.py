@@ -6,6 +6,7 @@ from temporalio.common import SearchAttributeKey
 
 from perdure._messages import GRAPH_ATTRIBUTE, STATE_ATTRIBUTE, Outcome
 from perdure._status import State
+from perdure.workflows.calls import is_up_to_date
 
 _GRAPH, _STATE = map(SearchAttributeKey.for_keyword, (GRAPH_ATTRIBUTE, STATE_ATTRIBUTE))
 
@@ -20,6 +21,6 @@ class Index:
             self._is_on = outcome.is_indexed
 
     def show(self, state: State) -> None:
-        if self._is_on and state is not self._shown:
+        if self._is_on and state is not self._shown and is_up_to_date():
             self._shown = state
             workflow.upsert_search_attributes([_GRAPH.value_set(self._graph), _STATE.value_set(state.value)])

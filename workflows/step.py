@@ -7,7 +7,7 @@ from temporalio import workflow
 from temporalio.exceptions import ActivityError, ApplicationError
 
 from perdure._messages import Kind, Outcome, Work
-from perdure.workflows.calls import MAX_LOST_ATTEMPTS, advance, within
+from perdure.workflows.calls import MAX_LOST_ATTEMPTS, advance, is_up_to_date, within
 from perdure.workflows.inbox import Inbox
 from perdure.workflows.index import Index
 from perdure.workflows.leases import Leases
@@ -78,7 +78,7 @@ class Step:
             self._inbox.timers.note(outcome.agenda)
             self._index.note(outcome)
             if outcome.moved:
-                part, faults = outcome.reached, 0
+                part, faults = outcome.reached if outcome.reached and is_up_to_date() else None, 0
             if outcome.kind is not Kind.AGAIN:
                 return part, outcome
             faults += outcome.is_fault

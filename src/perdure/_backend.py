@@ -106,10 +106,13 @@ class Backend:
         finally:
             self._served.remove(queue)
 
+    def serves(self, queue: str) -> bool:
+        return queue in self._served
+
     async def is_served(self, task_queue: str, graph: str) -> bool:
         """Whether a worker is up. On a real cluster, whether one was in the last few minutes."""
         queue = graph_queue(task_queue, graph)
-        if queue in self._served:
+        if self.serves(queue):
             return True
         if self.server:
             return await asyncio.to_thread(self.server.is_served, queue)

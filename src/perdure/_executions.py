@@ -129,16 +129,19 @@ class Executions:
         start = Start(
             graph=thread.graph, execution=thread.execution, lease_seconds=self._backend.settings.lease_seconds
         )
+        queue, backend = graph_queue(thread.task_queue, thread.graph), self._backend
         try:
             await client.start_workflow(
                 WORKFLOW,
                 start,
                 id=thread.id,
-                task_queue=graph_queue(thread.task_queue, thread.graph),
+                task_queue=queue,
                 id_conflict_policy=policy,
                 task_timeout=start.task_timeout,
                 memo={_MEMO: thread.execution.number},
                 rpc_timeout=_TIMEOUT,
+                # An eager start would pass over the deployment's current version.
+                request_eager_start=backend.serves(queue) and backend.settings.deployment is None,
             )
         except WorkflowAlreadyStartedError:
             return False

@@ -31,7 +31,8 @@ class Meter:
         """As last read."""
 
     def read(self, session: Session) -> None:
-        self.accounts = budgets.accounts(session, self._thread_id)
+        """They are there once the session has ended."""
+        budgets.ask_for(session, self._thread_id, lambda accounts: setattr(self, "accounts", accounts))
 
     def payers(self, nodes: Collection[str]) -> list[str]:
         """The accounts of a task that runs within these nodes."""
@@ -88,7 +89,7 @@ class Meter:
         self, session: Session, payers: Collection[str], kinds: Collection[str], place: str
     ) -> Hold | None:
         """The question with which a task stops, if one of these budgets is spent."""
-        self.read(session)
+        self.accounts = budgets.accounts(session, self._thread_id)
         for payer in payers:
             account = self.accounts.get(payer)
             for kind in (kind for kind in kinds if account and account.is_spent(kind)):

@@ -30,14 +30,22 @@ class Narrator:
         self._thread_id = thread_id
         self._drafts: list[Draft] = []
         self._lock, self._saving = threading.Lock(), threading.Lock()
+        self._started: set[str] | None = None
         self.on_news: Callable[[], None] | None = None
         """Events are dropped while this is None: in a replay, and once the attempt is over."""
+
+    def begin_step(self) -> None:
+        """No other attempt has begun the tasks that are now due, so the log need not be asked about them."""
+        self._started = set()
 
     def tell(self, type: str, /, **data: Any) -> None:
         if (on_news := self.on_news) is None:
             return
         draft = Draft(type, jsonable(data))  # a copy, as the node may go on to change it
         with self._lock:
+            if type == events.STARTED and self._started is not None and data["step"] not in self._started:
+                self._started.add(data["step"])
+                draft.data.update(attempt=1, after=None)
             last = self._drafts[-1] if self._drafts else None
             same, growing = _JOINED.get(type, ("", ""))
             if same and last and last.type == type and last.data[same] == data[same]:

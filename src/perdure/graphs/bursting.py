@@ -11,6 +11,10 @@ from perdure._messages import Agenda, Work
 from perdure.storage import notices, threads
 from perdure.storage.database import Session
 
+SETUP_SHARE, MAX_STRETCH = 0.05, 5
+"""In a busy worker all nodes seem slow, and more activities would only make it busier. So a burst
+is stretched until setting up its activity is this share of it, but at most by this factor."""
+
 
 class Pace:
     """Which of a graph's nodes were quick the last time that this worker ran them."""
@@ -27,6 +31,7 @@ class Burst:
     def __init__(self, pace: Pace | None, thread_id: str, *, is_open: bool) -> None:
         self._pace, self._thread_id, self._is_open = pace, thread_id, is_open and pace is not None
         self._began, self._has_run = monotonic(), False
+        self._seconds = pace.seconds * MAX_STRETCH if pace else 0
         self._orders: int | None = None
 
     @property
@@ -42,20 +47,26 @@ class Burst:
     def look(self, session: Session) -> None:
         """Call as each step is committed. Any new order, such as a pause or a budget, ends the burst."""
         if self._is_open:
-            is_stopping, orders = threads.attention(session, self._thread_id)
-            self._is_open, self._orders = not is_stopping and self._orders in (None, orders), orders
+            threads.attend(session, self._thread_id, self._heed)
+
+    def _heed(self, is_stopping: bool, orders: int) -> None:
+        self._is_open &= not is_stopping and self._orders in (None, orders)
+        self._orders = orders
 
     @contextmanager
     def running(self, node: str | None) -> Iterator[None]:
         began = monotonic()
+        if self._pace and node and not self._has_run:
+            usual = self._pace.seconds
+            self._seconds = min(max(usual, (began - self._began) / SETUP_SHARE), usual * MAX_STRETCH)
         yield
         if self._pace and node:
-            self._pace.was_quick[node] = is_quick = monotonic() - began < self._pace.seconds / 2
+            self._pace.was_quick[node] = is_quick = monotonic() - began < self._seconds / 2
             self._is_open, self._has_run = self._is_open and is_quick, True
 
     def takes(self, work: Work) -> bool:
         """A node that is new to this worker may follow another, but never runs under the name of a plan."""
         pace = self._pace
-        if pace is None or not self._is_open or monotonic() > self._began + pace.seconds:
+        if pace is None or not self._is_open or monotonic() > self._began + self._seconds:
             return False
         return work.whole and pace.was_quick.get(work.node, self._has_run)

@@ -5,7 +5,7 @@ import functools
 import logging
 import time
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from perdure._errors import PerdureError, Unavailable
 from perdure._halts import Abort, LeaseLost, Stopped
@@ -19,6 +19,7 @@ from perdure.effects.narration import Courier
 from perdure.effects.scope import Attempt, drain
 from perdure.graphs.bursting import Burst, Pace
 from perdure.graphs.changes import Changes
+from perdure.graphs.loading import ReadAhead
 from perdure.graphs.progress import Observer
 from perdure.graphs.served import ServedGraph
 from perdure.graphs.visiting import HALTED, Visit
@@ -70,6 +71,7 @@ class Stepper:
     courier: Courier
     observe: Observer
     crash: CrashHook
+    _read_ahead: ReadAhead = field(default_factory=ReadAhead, init=False)
 
     @functools.cached_property
     def _shelf(self) -> Shelf:
@@ -94,20 +96,28 @@ class Stepper:
                 "Attempt %d takes over the lease.", attempt_number, extra={"thread_id": execution.thread}
             )
 
-        def claim(session: Session) -> ThreadRecord:
-            thread = self._claim(session, lease)
+        ahead, earlier, found = (
+            self._read_ahead.take(execution.thread, work),
+            set[Token](),
+            list[ThreadRecord](),
+        )
+
+        def claim(session: Session) -> None:
+            """For a node it is one round trip to the database, so nothing in it waits for a row."""
+            lease.claim(session, earlier.add if ahead else None)
             if work is None:
-                threads.note_run(session, thread.id, run_id)
-                thread = self._apply_limits(session, thread, clock_lead)
+                threads.note_run(session, execution.thread, run_id)
+                self._apply_limits(session, threads.get(session, execution.thread), clock_lead)
+            threads.ask_for(session, execution.thread, found.append)
             meter.read(session)
             burst.begin(session, is_plan=work is None)
-            return thread
 
         try:
+            await self.database.write(claim)
             attempt = Attempt(
                 database=self.database,
                 lease=lease,
-                thread=await self.database.write(claim),
+                thread=found[-1],
                 authority=self.authority,
                 rules=self.graph.rules,
                 clock=lambda: time.time() + clock_lead,
@@ -118,30 +128,33 @@ class Stepper:
                 shelf=self._shelf,
             )
             changes = Changes(attempt, notify=bool(self.graph.rules.notify or settings.webhook_url))
+            reading = ahead.reading if ahead and ahead.token == max(earlier, default=None) else None
+            visit = Visit(self.graph, request, changes, burst, reading, self.observe)
             with self.courier.serving(attempt.narrator, lambda: attempt.write(lambda session: None)):
-                return await self._watch(attempt, Visit(self.graph, request, changes, burst, self.observe))
+                outcome = await self._watch(attempt, visit)
+            if visit.has_closed_a_step and outcome.next and outcome.next[0].whole:
+                self._read_ahead.begin(attempt, outcome.next[0])
+            return outcome
         except LeaseLost:
+            await self._require_known(execution.thread)
             return Outcome(kind=Kind.ADRIFT)  # if Temporal has given up on this attempt, nobody reads that
         except Abort as abort:
             raise Unavailable(str(abort)) from None
 
-    def _claim(self, session: Session, lease: Lease) -> ThreadRecord:
-        thread = threads.find(session, lease.thread_id, lock=True)
-        if thread is None:
+    async def _require_known(self, thread_id: str) -> None:
+        if await self.database.read(lambda session: threads.find(session, thread_id)) is None:
             raise UnknownThread(
-                f"Thread {lease.thread_id!r} is not in this worker's database, {self.database.name}. "
+                f"Thread {thread_id!r} is not in this worker's database, {self.database.name}. "
                 "Clients and workers need the same PERDURE_DATABASE_URL, or the same PERDURE_HOME."
             )
-        lease.claim(session)
-        return thread
 
-    def _apply_limits(self, session: Session, thread: ThreadRecord, clock_lead: float) -> ThreadRecord:
+    def _apply_limits(self, session: Session, thread: ThreadRecord, clock_lead: float) -> None:
         """Those of perdure.toml, where the thread has none of its own."""
         rules = self.graph.rules
         if thread.stopping:
             threads.drop_value(session, thread.id, "error")  # of a task that failed as it was being stopped
         if thread.is_ending or thread.compensating:
-            return thread
+            return
         for agent, budget in [
             (budgets.WHOLE, rules.budget),
             *((n, a.budget) for n, a in rules.agents.items()),
@@ -152,14 +165,13 @@ class Stepper:
         if deadline is None and rules.deadline is not None and thread.stage is not Stage.ADMITTED:
             alarms.set_deadline(session, thread.id, rules.deadline - (time.time() - thread.updated_at))
         elif deadline is None:
-            return thread
+            return
         alarms.move_to_temporals_clock(session, thread.id, clock_lead)
         if (
             deadline := alarms.deadline(session, thread.id)
         ) is not None and deadline <= time.time() + clock_lead:
             alarms.set_deadline(session, thread.id, None)
             threads.stop(session, thread, Stop.FAIL, ringing.past_deadline(deadline))
-        return threads.get(session, thread.id)
 
     async def _watch(self, attempt: Attempt, visit: Visit) -> Outcome:
         running = asyncio.ensure_future(visit.run())

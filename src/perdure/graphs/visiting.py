@@ -5,11 +5,10 @@ succeeded, runs no finished task and gives the same outcome. All that it writes 
 """
 
 import time
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Awaitable, Sequence
+from contextlib import suppress
 from typing import Any
 
-from langgraph.checkpoint.base import CheckpointTuple
 from langgraph.config import get_config
 from langgraph.store.base import BaseStore
 from langgraph.types import PregelTask
@@ -31,6 +30,7 @@ from perdure.graphs.failures import explain
 from perdure.graphs.faults import passing_fault
 from perdure.graphs.inputs import Graph, check_input, describe
 from perdure.graphs.internals import Loop
+from perdure.graphs.loading import Loaded, load
 from perdure.graphs.outline import Outline
 from perdure.graphs.planning import plan
 from perdure.graphs.progress import Happened, Observer, Progress
@@ -38,43 +38,36 @@ from perdure.graphs.referee import Referee
 from perdure.graphs.running import Ending, TaskRunner
 from perdure.graphs.served import BrokenFactory, ServedGraph, config_for
 from perdure.graphs.telling import Teller
-from perdure.storage import alarms, questions, replies, threads, turns
+from perdure.storage import alarms, replies, threads
 from perdure.storage.alarms import Alarm, Bell
 from perdure.storage.checkpoints import Checkpoints
 from perdure.storage.database import Session
 from perdure.storage.questions import Ask, StepQuestions
-from perdure.storage.requests import Options
 from perdure.storage.store import DatabaseStore
 from perdure.storage.threads import Stage, Stop
 
 HALTED, AT_REST = Outcome(kind=Kind.HALTED), Outcome(kind=Kind.STOPPED)
 
 
-@dataclass(frozen=True)
-class _Loaded:
-    options: Options
-    saved: CheckpointTuple | None
-    input: Any
-    """The turn's, if no checkpoint has it yet."""
-    asked: StepQuestions
-    updates: Updates
-
-    @property
-    def checkpoint(self) -> str | None:
-        return self.saved.checkpoint["id"] if self.saved else None
-
-
 class Visit:
+    _checkpoints: Checkpoints
+
     def __init__(
-        self, graph: ServedGraph, request: Advance, changes: Changes, burst: Burst, observe: Observer
+        self,
+        graph: ServedGraph,
+        request: Advance,
+        changes: Changes,
+        burst: Burst,
+        ahead: Awaitable[Loaded] | None,
+        observe: Observer,
     ) -> None:
         self._graph, self._request, self._changes, self._observe = graph, request, changes, observe
         self._attempt: Attempt = changes.attempt
         self._database, self._thread = self._attempt.database, self._attempt.thread
-        self._checkpoints = Checkpoints(self._database, self._attempt.write)
         self._referee = Referee(StepQuestions(), "")
         self._node = request.work.node if request.work else None
-        self._burst, self._moved = burst, False
+        self._burst, self._ahead, self._moved = burst, ahead, False
+        self.has_closed_a_step = False
         self._latest = request.work
         """The last work that it took up."""
         self._reached: Work | None = None
@@ -114,7 +107,8 @@ class Visit:
 
     async def _go_in(self) -> Outcome:
         try:
-            loaded = await self._database.read(self._load)
+            loaded = await self._load()
+            self._checkpoints = loaded.checkpoints.behind(self._attempt.write)
             # A factory's graph may be kept, and the store with it, so that one is not behind this lease.
             async with self._graph.open(
                 self._thread.id, loaded.options, DatabaseStore(self._database)
@@ -130,20 +124,15 @@ class Visit:
             final = [] if isinstance(error, BrokenFactory) else [error]
             return self._after_errors([Ending(self._node, error=error, governed=final)])
 
-    def _load(self, session: Session) -> _Loaded:
-        thread = self._thread
-        options = credentials.in_config(
-            threads.read_options(session, thread.id), self._attempt.rules.credentials
-        )
-        saved = self._checkpoints.load(session, {"configurable": {"thread_id": thread.id}})
-        if saved is None or internals.turn_of(saved) < thread.turn:
-            input = turns.read_input(session, thread)
-            return _Loaded(options, saved, input, StepQuestions(), Updates.read(session, thread.id, ""))
-        at = saved.checkpoint["id"]
-        asked, updates = questions.at_checkpoint(session, thread.id, at), Updates.read(session, thread.id, at)
-        return _Loaded(options, saved, None, asked, updates)
+    async def _load(self) -> Loaded:
+        if self._ahead:
+            with suppress(Exception):
+                loaded = await self._ahead
+                self._attempt.narrator.begin_step()
+                return loaded
+        return await self._database.read(lambda session: load(session, self._attempt))
 
-    async def _enter(self, loaded: _Loaded, graph: Graph) -> Outcome:
+    async def _enter(self, loaded: Loaded, graph: Graph) -> Outcome:
         thread, attempt, outline = self._thread, self._attempt, self._graph.outline(graph)
         context = credentials.in_context(
             loaded.options.context, graph.context_schema, attempt.rules.credentials
@@ -196,7 +185,7 @@ class Visit:
                 loop, graph, carrier, teller, loaded.updates
             )
 
-    async def _admit(self, loaded: _Loaded, outline: Outline, *, look_for_artifacts: bool) -> None:
+    async def _admit(self, loaded: Loaded, outline: Outline, *, look_for_artifacts: bool) -> None:
         """Take the thread on under this version of the graph, or raise `Obstacle`."""
         thread, saved = self._thread, loaded.saved
         if thread.obstacle and thread.obstacle_version == outline.version:
@@ -269,7 +258,8 @@ class Visit:
             carrier.hand_on()
             await loop.saved()
             self._moved, self._reached, self._node = self._latest is not None, None, None
-            self._referee.asked = StepQuestions()
+            self._referee.asked, self.has_closed_a_step = StepQuestions(), True
+            self._attempt.narrator.begin_step()
             self._checkpoint = loop.checkpoint
             self._attempt.tool_replies.clear()
 

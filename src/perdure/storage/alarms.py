@@ -34,7 +34,7 @@ class Alarm:
 
 
 def add(session: Session, thread_id: str, alarm: Alarm, *, is_local: bool = False) -> None:
-    session.insert(
+    session.put(
         "perdure_alarms",
         thread_id=thread_id,
         question_id=alarm.question_id,

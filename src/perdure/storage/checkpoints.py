@@ -6,7 +6,7 @@ import math
 import random
 from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any, Self, TypeVar
 
 from langchain_core.runnables import RunnableConfig
 from langgraph.checkpoint.base import (
@@ -58,6 +58,11 @@ class Checkpoints(BaseCheckpointSaver[str]):
         self._riders: builtins.list[Change] = []
         self._committing = asyncio.Lock()
         self._preloaded: builtins.list[CheckpointTuple | None] = []
+
+    def behind(self, write: Writer) -> Self:
+        """Make all further writes through `write`."""
+        self._write = write
+        return self
 
     def get_next_version(self, current: str | None, channel: None) -> str:
         # As in both stock savers. A node may seed `random`, so the tail comes from the system.

@@ -59,15 +59,40 @@ class Session(ABC):
 
     def execute(self, sql: str, parameters: Sequence[Any] = ()) -> int:
         """Returns the number of rows changed."""
-        return self._execute(sql, [self._seal(p.value) if type(p) is Private else p for p in parameters])
+        return self._execute(sql, self._sealed(parameters))
+
+    def send(
+        self, sql: str, parameters: Sequence[Any] = (), then: Callable[[list[Row]], object] | None = None
+    ) -> None:
+        """Run it in its turn, without waiting. `then` gets its rows, at the latest as the session ends."""
+        self._send(sql, self._sealed(parameters), then and (lambda rows: then(self._opened(rows))))
+
+    def require(self, sql: str, parameters: Sequence[Any], error: BaseException) -> None:
+        """Unless the query finds a row, nothing after it is run, and this or a later call raises `error`."""
+        if not self._rows(sql, parameters):
+            raise error
 
     def rows(self, sql: str, parameters: Sequence[Any] = ()) -> list[Row]:
-        return [{name: self._open(v) for name, v in row.items()} for row in self._rows(sql, parameters)]
+        return self._opened(self._rows(sql, parameters))
 
     def insert(self, table: str, conflict: str = "DO NOTHING", /, **columns: Any) -> int:
-        names, places = ", ".join(columns), ", ".join("?" * len(columns))
-        sql = f"INSERT INTO {table} ({names}) VALUES ({places}) ON CONFLICT {conflict}"
-        return self.execute(sql, list(columns.values()))
+        return self.execute(_insertion(table, conflict, columns), list(columns.values()))
+
+    def put(self, table: str, conflict: str = "DO NOTHING", /, **columns: Any) -> None:
+        """As `insert`, without waiting."""
+        self.send(_insertion(table, conflict, columns), list(columns.values()))
+
+    def _send(self, sql: str, parameters: Sequence[Any], then: Callable[[list[Row]], object] | None) -> None:
+        if then:
+            then(self._rows(sql, parameters))
+        else:
+            self._execute(sql, parameters)
+
+    def _sealed(self, parameters: Sequence[Any]) -> list[Any]:
+        return [self._seal(each.value) if type(each) is Private else each for each in parameters]
+
+    def _opened(self, rows: list[Row]) -> list[Row]:
+        return [{name: self._open(value) for name, value in row.items()} for row in rows]
 
     def _seal(self, value: str | bytes | None) -> str | bytes | None:
         if value is None or not self.cipher.is_on:
@@ -121,6 +146,11 @@ class Session(ABC):
     @abstractmethod
     def set_up_langgraph(self) -> None:
         """Run LangGraph's own migrations."""
+
+
+def _insertion(table: str, conflict: str, columns: dict[str, Any]) -> str:
+    names, places = ", ".join(columns), ", ".join("?" * len(columns))
+    return f"INSERT INTO {table} ({names}) VALUES ({places}) ON CONFLICT {conflict}"
 
 
 class Writer(Protocol):

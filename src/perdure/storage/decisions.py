@@ -194,7 +194,7 @@ def _insert(
     policy: Approval,
 ) -> None:
     last = votes[-1]
-    session.insert(
+    session.put(
         "perdure_decisions",
         thread_id=thread_id,
         id=question.id,

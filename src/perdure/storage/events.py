@@ -40,7 +40,7 @@ def append(session: Session, thread_id: str, drafts: Sequence[Draft]) -> None:
             step = "" if each.type == STATE and each.data["checkpoint"] else step
             values += [place, each.at, each.type, step, Private(redact_json(to_json(each.data)))]
         rows = ", ".join(["(?, ?, ?, ?, ?)"] * len(batch))
-        session.execute(
+        session.send(
             "INSERT INTO perdure_events SELECT ?, "
             "(SELECT coalesce(max(number), 0) FROM perdure_events WHERE thread_id = ?) + column1, "
             f"column2, column3, column4, column5 FROM (VALUES {rows}) v",
@@ -107,7 +107,9 @@ def marks(session: Session, thread_ids: Collection[str]) -> dict[str, tuple[int,
 
 def _count_attempts(session: Session, thread_id: str, drafts: Sequence[Draft]) -> None:
     """Tell each step that starts which attempt it is, and how the one before it ended."""
-    steps = list({each.data["step"] for each in drafts if each.type == STARTED})
+    steps = list(
+        {each.data["step"] for each in drafts if each.type == STARTED and "attempt" not in each.data}
+    )
     if not steps:
         return
     stored = session.rows(
@@ -120,7 +122,7 @@ def _count_attempts(session: Session, thread_id: str, drafts: Sequence[Draft]) -
         Draft(row["type"], json.loads(row["data_json"])) for row in sorted(stored, key=lambda r: r["number"])
     ]
     for each in [*earlier, *drafts]:
-        if each.type == STARTED:
+        if each.type == STARTED and each.data["step"] in before:
             attempts, ending = before[each.data["step"]]
             each.data.update(attempt=attempts + 1, after=ending)
             before[each.data["step"]] = attempts + 1, "lost"

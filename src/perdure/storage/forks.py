@@ -75,7 +75,7 @@ def bequeath(session: Session, source_id: str, fork_id: str, effect_ids: Sequenc
         row |= {"id": id, "place": _POOL + fork_id, "sends": 0, "tool_call": None, "created_at": time.time()}
         row["note"] = f"Done by thread {source_id}, whose receipt this fork reuses."
         private = ("arguments", "arguments_json", "note", "receipt", "receipt_json")
-        session.insert("perdure_effects", **row | {name: Private(row[name]) for name in private})
+        session.put("perdure_effects", **row | {name: Private(row[name]) for name in private})
         ledger.use(session, fork_id, id, "")
 
 

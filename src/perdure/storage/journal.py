@@ -18,7 +18,7 @@ def note(
     once: str | None = None,
 ) -> None:
     """Of several notes with the same `once`, the first is kept."""
-    session.insert(
+    session.put(
         "perdure_journal",
         thread_id=thread_id,
         id=once or uuid.uuid4().hex,

@@ -22,4 +22,4 @@ def metadata(options: bytes) -> dict[str, Any]:
 
 def attach(session: Session, thread_id: str, entries: Mapping[str, Any]) -> None:
     for name, value in entries.items():
-        session.insert("perdure_labels", label=label(name, value), thread_id=thread_id)
+        session.put("perdure_labels", label=label(name, value), thread_id=thread_id)

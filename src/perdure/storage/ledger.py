@@ -89,7 +89,7 @@ def calls_in(session: Session, place: str, name: str) -> list[Entry]:
 
 
 def propose(session: Session, thread_id: str, intent: Intent, arguments: Any) -> None:
-    session.insert(
+    session.put(
         "perdure_effects",
         **{name: value for name, value in vars(intent).items() if name != "tasks"}
         | {
@@ -105,7 +105,7 @@ def propose(session: Session, thread_id: str, intent: Intent, arguments: Any) ->
 
 
 def use(session: Session, thread_id: str, effect_id: str, tasks: str) -> None:
-    session.insert("perdure_effect_uses", thread_id=thread_id, effect_id=effect_id, tasks=tasks)
+    session.put("perdure_effect_uses", thread_id=thread_id, effect_id=effect_id, tasks=tasks)
 
 
 def has_begun(session: Session, effect_id: str, nonce: str) -> bool:

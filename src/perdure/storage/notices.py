@@ -13,7 +13,7 @@ MAX_ATTEMPTS = 20
 
 
 def post(session: Session, thread_id: str, question_id: str, event: str) -> None:
-    session.insert(
+    session.put(
         "perdure_notices",
         thread_id=thread_id,
         id=uuid.uuid4().hex,

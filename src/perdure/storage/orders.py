@@ -66,7 +66,7 @@ class Order:
 
 
 def submit(session: Session, thread_id: str, order: NewOrder) -> None:
-    session.insert(
+    session.put(
         "perdure_orders",
         thread_id=thread_id,
         id=order.id,

@@ -1,8 +1,8 @@
-"""PostgreSQL, for many machines, on a pool that checks each connection before lending it."""
+"""PostgreSQL, for many machines, on a pool of connections."""
 
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import TYPE_CHECKING, Any
 
 import psycopg
@@ -13,16 +13,16 @@ from psycopg_pool import ConnectionPool
 from perdure._errors import Refused, Unavailable
 from perdure._text import brief
 from perdure.storage.database import Database, News, Row, Session
+from perdure.storage.pipeline import Pipeline, Statement
 
 if TYPE_CHECKING:
     from langgraph.checkpoint.base import BaseCheckpointSaver
     from langgraph.checkpoint.serde.base import SerializerProtocol
     from langgraph.store.base import BaseStore
 
-_Connection = psycopg.Connection[DictRow]
 _MIGRATION_LOCK = int.from_bytes(b"perdure")
-
-
+_TRUSTED_SECONDS = 1
+"""A connection that has been idle for longer is checked before it is lent."""
 _APPLICATION = "perdure"
 _CHANNEL = "perdure_events"
 
@@ -34,6 +34,11 @@ WHERE application_name = %s AND datname = current_database() AND usename = curre
   AND backend_xid IS NOT NULL AND wait_event_type = 'Client'
   AND state_change < clock_timestamp() - make_interval(secs => %s)
 """
+
+
+class _Connection(psycopg.Connection[DictRow]):
+    statements: Pipeline
+    used_at = 0.0
 
 
 class Postgres(Database):
@@ -54,8 +59,8 @@ class Postgres(Database):
             "autocommit": True,
             "application_name": _APPLICATION,
             "row_factory": dict_row,
-            # Prepared statements do not survive a pooler in transaction mode.
-            "prepare_threshold": None,
+            "prepare_threshold": None,  # `Pipeline` prepares its own
+            "client_encoding": "UTF8",
             "connect_timeout": given.get("connect_timeout", 5),
         }
         try:
@@ -67,10 +72,12 @@ class Postgres(Database):
                 f"Cannot reach the database {self.name}: {cause}. Start it, or correct PERDURE_DATABASE_URL."
             ) from error
         super().__init__(threads=pool_size)
-        self._connect: Callable[[], _Connection] = lambda: psycopg.connect(url, **options)
+        self._connect: Callable[[], _Connection] = lambda: _Connection.connect(url, **options)
         self._pool: ConnectionPool[_Connection] = ConnectionPool(
             url,
+            connection_class=_Connection,
             kwargs=options,
+            configure=_configure,
             min_size=1,
             max_size=pool_size,
             check=self._check,
@@ -103,7 +110,8 @@ class Postgres(Database):
 
     def _check(self, connection: _Connection) -> None:
         try:
-            ConnectionPool.check_connection(connection)
+            if time.monotonic() > connection.used_at + _TRUSTED_SECONDS:
+                connection.statements.run(Statement("SELECT 1"))
         except psycopg.OperationalError:
             # The rest are likely dead too, and the pool would wait longer after each one it tried.
             self._pool.drain()
@@ -114,13 +122,32 @@ class Postgres(Database):
         with self._pool.connection() as connection:
             try:
                 yield _Session(connection, self._connect)
+                connection.statements.flush()
             except psycopg.errors.LockNotAvailable:
                 connection.execute(_END_STALLED, [_APPLICATION, self._stall_seconds])
                 raise
+            except psycopg.Error as error:
+                if connection.closed or _is_outdated(error):
+                    self._pool.drain()
+                raise
+            finally:
+                connection.statements.unsent.clear()
+                connection.used_at = time.monotonic()
 
     def _is_outage(self, error: Exception) -> bool:
         # Class 54 is "program limit exceeded", which no wait will cure.
-        return isinstance(error, psycopg.OperationalError) and not (error.sqlstate or "").startswith("54")
+        is_away = isinstance(error, psycopg.OperationalError) and not (error.sqlstate or "").startswith("54")
+        return is_away or _is_outdated(error)
+
+
+def _is_outdated(error: Exception) -> bool:
+    """Whether a migration has changed the columns that a prepared statement returns."""
+    return isinstance(error, psycopg.Error) and error.diag.source_function == "RevalidateCachedQuery"
+
+
+def _configure(connection: _Connection) -> None:
+    """Prepared statements do not survive a pooler in transaction mode."""
+    connection.statements = Pipeline(connection, prepares=_is_direct(connection))
 
 
 def _is_direct(connection: _Connection) -> bool:
@@ -133,15 +160,24 @@ class _Session(Session):
     lock_row, writes_table = " FOR NO KEY UPDATE", "checkpoint_writes"
 
     def __init__(self, connection: _Connection, connect: Callable[[], _Connection]) -> None:
-        self._connection, self._connect = connection, connect
+        self._connection, self._connect, self._pipeline = connection, connect, connection.statements
 
     def _execute(self, sql: str, parameters: Sequence[Any]) -> int:
-        return self._connection.execute(sql.replace("?", "%s"), parameters).rowcount
+        return self._pipeline.run(Statement(sql, parameters)).changed
 
     def _rows(self, sql: str, parameters: Sequence[Any]) -> list[Row]:
-        return self._connection.execute(sql.replace("?", "%s"), parameters, binary=True).fetchall()
+        return self._pipeline.run(Statement(sql, parameters)).rows
+
+    def _send(self, sql: str, parameters: Sequence[Any], then: Callable[[list[Row]], object] | None) -> None:
+        self._pipeline.unsent.append(Statement(sql, parameters, then))
+
+    def require(self, sql: str, parameters: Sequence[Any], error: BaseException) -> None:
+        self._pipeline.unsent.append(
+            Statement(f"SELECT 1 / count(*) FROM ({sql}) found", parameters, None, error)
+        )
 
     def script(self, sql: str) -> None:
+        self._pipeline.flush()
         self._connection.execute(sql)
 
     def describe(self) -> str:
@@ -155,11 +191,18 @@ class _Session(Session):
 
     @contextmanager
     def transaction(self) -> Iterator[None]:
-        with self._connection.transaction():
-            self._connection.execute("SET LOCAL lock_timeout = '500ms'")
+        self.send("BEGIN")
+        self.send("SET LOCAL lock_timeout = '500ms'")
+        try:
             yield
             for thread_id, of_status in self.news.items():
-                self._connection.execute("SELECT pg_notify(%s, %s)", [_CHANNEL, "es"[of_status] + thread_id])
+                self.send("SELECT 1 FROM pg_notify(?, ?)", [_CHANNEL, "es"[of_status] + thread_id])
+            self.execute("COMMIT")
+        except BaseException:
+            self._pipeline.unsent.clear()
+            with suppress(psycopg.OperationalError):
+                self._connection.rollback()
+            raise
 
     @contextmanager
     def migration_lock(self) -> Iterator[None]:
@@ -180,13 +223,14 @@ class _Session(Session):
                 time.sleep(0.05)
 
     def saver(self, serde: "SerializerProtocol") -> "BaseCheckpointSaver[str]":
-        from langgraph.checkpoint.postgres import PostgresSaver
+        from perdure.storage.pipelined_saver import PipelinedSaver
 
-        return PostgresSaver(self._connection, serde=serde)
+        return PipelinedSaver(self._connection, self._pipeline, serde)
 
     def store(self) -> "BaseStore":
         from langgraph.store.postgres import PostgresStore
 
+        self._pipeline.flush()
         return PostgresStore(self._connection)
 
     def set_up_langgraph(self) -> None:

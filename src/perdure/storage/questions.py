@@ -144,7 +144,7 @@ def ask(
             [STALE, version, thread_id, item.id],
         ):
             new.append(item)
-            session.insert(
+            session.put(
                 "perdure_questions",
                 thread_id=thread_id,
                 id=item.id,

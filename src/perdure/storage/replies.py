@@ -16,7 +16,7 @@ _CUT_SHORT = "This call was stopped before it returned."
 def keep(session: Session, thread_id: str, replies: Mapping[str, Any]) -> None:
     for call, reply in replies.items():
         if can_store(reply):
-            session.insert(
+            session.put(
                 "perdure_tool_replies",
                 "(thread_id, tool_call) DO UPDATE SET value = excluded.value",
                 thread_id=thread_id,

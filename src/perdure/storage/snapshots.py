@@ -46,7 +46,7 @@ def restate(session: Session, thread_id: str, state_json: str) -> None:
     ]
     if changes:
         events.add(session, thread_id, events.STATE, checkpoint=None, changes=changes)
-    session.insert(
+    session.put(
         "perdure_snapshots",
         "(thread_id) DO UPDATE SET number = excluded.number, state_json = excluded.state_json",
         thread_id=thread_id,

@@ -2,7 +2,7 @@
 
 import json
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from enum import StrEnum
 from typing import Any
@@ -91,6 +91,12 @@ def find(session: Session, thread_id: str, *, lock: bool = False) -> ThreadRecor
     sql = f"SELECT {_COLUMNS} FROM perdure_threads WHERE id = ?{session.lock_row if lock else ''}"
     row = session.row(sql, [thread_id])
     return _record(row) if row else None
+
+
+def ask_for(session: Session, thread_id: str, then: Callable[[ThreadRecord], object]) -> None:
+    """As `find`, without waiting."""
+    sql = f"SELECT {_COLUMNS} FROM perdure_threads WHERE id = ?"
+    session.send(sql, [thread_id], lambda rows: [then(_record(row)) for row in rows])
 
 
 def get(session: Session, thread_id: str, *, lock: bool = False) -> ThreadRecord:
@@ -268,7 +274,7 @@ def obstructed(session: Session, task_queue: str, graph: str, version: str | Non
 
 
 def note_run(session: Session, thread_id: str, run_id: str) -> None:
-    session.insert("perdure_runs", thread_id=thread_id, run_id=run_id)
+    session.put("perdure_runs", thread_id=thread_id, run_id=run_id)
 
 
 def runs(session: Session, thread_id: str) -> set[str]:
@@ -283,13 +289,14 @@ def being_stopped(session: Session) -> set[str]:
     return {row["id"] for row in session.rows(sql)}
 
 
-def attention(session: Session, thread_id: str) -> tuple[bool, int]:
-    """Whether the thread has been told to stop, and how many orders it has accepted."""
+def attend(session: Session, thread_id: str, then: Callable[[bool, int], object]) -> None:
+    """Tell `then` whether the thread has been told to stop, and how many orders it has accepted."""
     orders = "SELECT count(*) FROM perdure_orders WHERE thread_id = t.id AND verdict = 'accepted'"
-    [row] = session.rows(
-        f"SELECT stopping, ({orders}) AS orders FROM perdure_threads t WHERE id = ?", [thread_id]
+    session.send(
+        f"SELECT stopping, ({orders}) AS orders FROM perdure_threads t WHERE id = ?",
+        [thread_id],
+        lambda rows: then(rows[0]["stopping"] is not None, rows[0]["orders"]),
     )
-    return row["stopping"] is not None, row["orders"]
 
 
 def end(session: Session, execution: Execution, state: State, reason: str | None) -> None:
@@ -297,7 +304,7 @@ def end(session: Session, execution: Execution, state: State, reason: str | None
         cleared = dict.fromkeys(["stopping", "stop_reason", "obstacle", "obstacle_version"])
         change(session, execution, state=state, reason=reason, **cleared)
         untracked.drop(session, execution.thread)
-        session.execute("DELETE FROM perdure_leases WHERE thread_id = ?", [execution.thread])
+        session.send("DELETE FROM perdure_leases WHERE thread_id = ?", [execution.thread])
         if state is State.COMPLETED:
             questions.close_all_but(session, execution.thread, ())
 
@@ -321,7 +328,7 @@ def reopen(session: Session, thread_id: str, execution: int, stage: Stage = Stag
 
 
 def drop_value(session: Session, thread_id: str, name: str) -> None:
-    session.execute("DELETE FROM perdure_values WHERE thread_id = ? AND name = ?", [thread_id, name])
+    session.send("DELETE FROM perdure_values WHERE thread_id = ? AND name = ?", [thread_id, name])
 
 
 def read_timers(session: Session, thread_id: str) -> Timers | None:
@@ -371,7 +378,7 @@ def keep_error(session: Session, thread_id: str, error: str) -> None:
 
 
 def _keep(session: Session, thread_id: str, name: str, value: bytes | None, as_json: str | None) -> None:
-    session.execute(
+    session.send(
         "INSERT INTO perdure_values VALUES (?, ?, ?, ?) ON CONFLICT DO NOTHING",
         [thread_id, name, Private(value), Private(as_json)],
     )
@@ -380,7 +387,7 @@ def _keep(session: Session, thread_id: str, name: str, value: bytes | None, as_j
 def _update(
     session: Session, execution: Execution, changes: str, values: list[Any], only: str = "TRUE"
 ) -> None:
-    session.execute(
+    session.send(
         f"UPDATE perdure_threads SET {changes}, updated_at = ? WHERE id = ? AND execution = ? AND {only}",
         [*values, time.time(), execution.thread, execution.number],
     )

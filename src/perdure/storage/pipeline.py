@@ -1,0 +1,130 @@
+"""Statements on their way to PostgreSQL, which travel together until one's result is needed.
+
+It drives libpq's pipeline mode through `psycopg.pq`. psycopg's own cursors take ten times the CPU for each
+statement, which made up most of a step. Values are still adapted by psycopg.
+"""
+
+import functools
+import itertools
+import re
+import select
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import psycopg
+from psycopg import pq
+from psycopg.adapt import PyFormat, Transformer
+from psycopg.pq.abc import PGresult
+
+from perdure.storage.database import Row
+
+MAX_PREPARED, MAX_PREPARED_PARAMETERS = 300, 64
+"""For each connection. Statements beyond these are planned each time."""
+
+_Key = tuple[bytes, tuple[int, ...]]
+_FAILURES = pq.ExecStatus.FATAL_ERROR, pq.ExecStatus.PIPELINE_ABORTED
+
+
+@dataclass(slots=True)
+class Statement:
+    sql: str
+    """With `?` or `%s` for each parameter."""
+    parameters: Sequence[Any] = ()
+    then: Callable[[list[Row]], object] | None = None
+    if_divided_by_zero: BaseException | None = None
+    rows: list[Row] = field(default_factory=list)
+    changed: int = 0
+
+
+class Pipeline:
+    def __init__(self, connection: psycopg.Connection[Any], *, prepares: bool) -> None:
+        self._libpq, self._adapter = connection.pgconn, Transformer(connection)
+        self._room = MAX_PREPARED if prepares else 0
+        self._prepared: dict[_Key, bytes] = {}
+        self._names = (f"perdure_{number}".encode() for number in itertools.count())
+        self.unsent: list[Statement] = []
+
+    def run(self, statement: Statement) -> Statement:
+        self.unsent.append(statement)
+        self.flush()
+        return statement
+
+    def flush(self) -> None:
+        """Raises the first error. The server skips the statements after it."""
+        batch, self.unsent = self.unsent, []
+        if not batch:
+            return
+        bound = [self._bind(each) for each in batch]
+        try:
+            expected = self._send(batch, bound)
+            results = self._receive(len(expected) + 1)
+            self._libpq.exit_pipeline_mode()
+        except BaseException:
+            self._libpq.finish()  # half-way through, it is of no use to the next borrower
+            raise
+        for wanted, result in zip(expected, results, strict=False):
+            if result.status in _FAILURES:
+                error = psycopg.errors.error_from_result(result)
+                is_meant = isinstance(wanted, Statement) and isinstance(error, psycopg.errors.DivisionByZero)
+                raise (is_meant and wanted.if_divided_by_zero) or error  # type: ignore[union-attr]
+            if isinstance(wanted, Statement):
+                self._read(wanted, result)
+            else:
+                self._prepared[wanted[0]] = wanted[1]
+
+    def _bind(self, statement: Statement) -> tuple[_Key, Any, Any]:
+        adapter, given = self._adapter, statement.parameters
+        values = adapter.dump_sequence(given, [PyFormat.AUTO] * len(given))
+        return (_numbered(statement.sql), tuple(adapter.types or ())), values, adapter.formats
+
+    def _send(
+        self, batch: list[Statement], bound: list[tuple[_Key, Any, Any]]
+    ) -> list[Statement | tuple[_Key, bytes]]:
+        """Returns what each result will be for."""
+        libpq, new = self._libpq, dict[_Key, bytes]()
+        expected: list[Statement | tuple[_Key, bytes]] = []
+        libpq.enter_pipeline_mode()
+        for statement, (key, values, formats) in zip(batch, bound, strict=True):
+            name = self._prepared.get(key) or new.get(key)
+            if not name and len(self._prepared) < self._room and len(values) <= MAX_PREPARED_PARAMETERS:
+                name = new[key] = next(self._names)
+                libpq.send_prepare(name, *key)
+                expected.append((key, name))
+            if name:
+                libpq.send_query_prepared(name, values, formats, pq.Format.BINARY)
+            else:
+                libpq.send_query_params(key[0], values, key[1], formats, pq.Format.BINARY)
+            expected.append(statement)
+        libpq.pipeline_sync()
+        return expected
+
+    def _receive(self, count: int) -> list[PGresult]:
+        libpq, poller, results = self._libpq, select.poll(), list[PGresult]()
+        while len(results) < count:
+            while (is_sending := libpq.flush()) or libpq.is_busy():
+                poller.register(libpq.socket, select.POLLIN | (select.POLLOUT if is_sending else 0))
+                poller.poll()
+                libpq.consume_input()
+            if result := libpq.get_result():
+                results.append(result)
+            elif libpq.status == pq.ConnStatus.BAD:
+                raise psycopg.OperationalError("the connection is lost")
+        return results
+
+    def _read(self, statement: Statement, result: PGresult) -> None:
+        statement.changed = result.command_tuples or 0
+        if result.ntuples:
+            names = [(result.fname(at) or b"").decode() for at in range(result.nfields)]
+            self._adapter.set_pgresult(result)
+            found = self._adapter.load_rows(0, result.ntuples, tuple)
+            self._adapter.set_pgresult(None)
+            statement.rows = [dict(zip(names, values, strict=True)) for values in found]
+        if statement.then:
+            statement.then(statement.rows)
+
+
+@functools.lru_cache(MAX_PREPARED)
+def _numbered(sql: str) -> bytes:
+    numbers = itertools.count(1)
+    return re.sub(r"\?|%s", lambda _: f"${next(numbers)}", sql).encode()
