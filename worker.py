@@ -26,7 +26,6 @@ from perdure._backend import Backend
 from perdure._errors import Refused, Unavailable
 from perdure._messages import graph_queue
 from perdure._settings import Settings
-from perdure._temporal.visibility import Visibility
 from perdure._text import brief
 from perdure._upkeep import Upkeep
 from perdure.activities import Bookkeeping, GraphTasks, Judging, Notifying, Pruning
@@ -71,11 +70,9 @@ async def serve(
     await backend.temporal()
     await database.write(lambda session: catalogue.publish(session, settings.task_queue, listings))
 
-    courier, visibility = Courier(database), Visibility()
+    courier, visibility = Courier(database), backend.visibility
     await visibility.look(await backend.temporal())
-    activities = _activities(
-        backend, graphs, courier, visibility, latest := deque[str](maxlen=16), observe, crash
-    )
+    activities = _activities(backend, graphs, courier, latest := deque[str](maxlen=16), observe, crash)
     options = {
         "graceful_shutdown_timeout": timedelta(seconds=drain),
         "deployment_config": deployment,
@@ -110,7 +107,6 @@ def _activities(
     backend: Backend,
     graphs: Sequence[ServedGraph],
     courier: Courier,
-    visibility: Visibility,
     latest: deque[str],
     observe: Observer,
     crash: CrashHook | None,
@@ -131,7 +127,7 @@ def _activities(
         tasks = GraphTasks(
             Stepper(graph, database, settings, authority, lookout, courier, observe, hook),
             loop,
-            visibility,
+            backend.visibility,
         )
         activities[graph_queue(settings.task_queue, graph.name)] = [*shared(graph.rules), tasks.advance]
     return activities
@@ -242,7 +238,7 @@ class _Poller(threading.Thread):
             "activity_task_poller_behavior": PollerBehaviorSimpleMaximum(1),
             "workflow_task_poller_behavior": PollerBehaviorSimpleMaximum(2),
             "max_concurrent_activities": MAX_ACTIVITIES,
-            "max_heartbeat_throttle_interval": timedelta(seconds=min(self._lease / 4, 1)),
+            "max_heartbeat_throttle_interval": timedelta(seconds=min(self._lease / 8, 1)),
             "sticky_queue_schedule_to_start_timeout": timedelta(seconds=2),
         }
         return Worker(self._client, task_queue=queue, **(options | self._options))

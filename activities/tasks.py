@@ -16,6 +16,9 @@ from perdure._messages import Advance, Kind, Outcome
 from perdure._temporal.visibility import Visibility
 from perdure.graphs.stepping import Stepper, UnknownThread
 
+BEATS_PER_LEASE = 4
+"""Each heartbeat is a write in Temporal."""
+
 _Advancing = Callable[[], Coroutine[Any, Any, Outcome]]
 
 
@@ -45,7 +48,7 @@ class GraphTasks:
             lambda: self._stepper.advance(request, info.workflow_run_id or "", info.attempt, lead, may_burst),
             self._graph_loop,
         )
-        beat = min(lease.total_seconds() / 4, 0.5) if lease else 0.5
+        beat = (lease.total_seconds() if lease else self._lease) / BEATS_PER_LEASE
         try:
             while not (await asyncio.wait([visit.outcome], timeout=beat))[0]:
                 activity.heartbeat()

@@ -48,11 +48,11 @@ async def test_a_burst_is_bounded_and_a_slow_node_gets_an_activity_of_its_own(pe
         return name, lambda state: now.__setitem__(0, now[0] + seconds)
 
     graphs = {
-        "many": in_turn(*(takes(name, 1000) for name in "abcdefghi")),
-        "slow": in_turn(takes("a", 1), takes("slow", 1800), takes("b", 1), takes("c", 1)),
+        "many": in_turn(*(takes(name, 700) for name in "abcdefghijklm")),
+        "slow": in_turn(takes("a", 1), takes("slow", 720), takes("b", 1), takes("c", 1)),
     }
     async with perdure_harness.serve(graphs) as client:
-        for graph, expected in [("many", ["a", "e", "i"]), ("slow", ["a", "b"]), ("slow", ["slow", "b"])]:
+        for graph, expected in [("many", ["a", "g", "m"]), ("slow", ["a", "b"]), ("slow", ["slow", "b"])]:
             await (thread := await client.start(graph, {})).result()
             assert await activity_names(client, thread.id) == expected
 

@@ -8,7 +8,7 @@ from typing import TypeVar
 from temporalio import workflow
 from temporalio.common import RetryPolicy
 
-from perdure._messages import FINISH, PLAN, Advance, Ended, Finish, Message, Outcome
+from perdure._messages import PLAN, Advance, Message, Outcome
 
 T = TypeVar("T")
 
@@ -34,7 +34,10 @@ async def within(seconds: float | None, summary: str, condition: Callable[[], bo
 
 
 async def bookkeeping(name: str, request: Message, reply: type[T], lease: float) -> T:
-    """A short, idempotent database transaction that runs no node."""
+    """A short, idempotent database transaction that runs no node.
+
+    A local activity would be quicker, but the SDK's worker can fail when a workflow task times out under one.
+    """
     result: T = await workflow.execute_activity(
         name,
         request,
@@ -46,22 +49,8 @@ async def bookkeeping(name: str, request: Message, reply: type[T], lease: float)
 
 
 def is_up_to_date() -> bool:
-    """False in a run that has been worked on without search attributes, bursts and the local finish."""
-    return workflow.patched("2")
-
-
-async def finish(request: Finish, lease: float) -> Ended:
-    """A local activity, which spares every thread a round trip through Temporal."""
-    if not is_up_to_date():
-        return await bookkeeping(FINISH, request, Ended, lease)
-    ended: Ended = await workflow.execute_local_activity(
-        FINISH,
-        request,
-        result_type=Ended,
-        start_to_close_timeout=timedelta(seconds=max(lease, 5)),
-        retry_policy=UNTIL_IT_WORKS,
-    )
-    return ended
+    """False in a run that has been worked on by code that knew neither search attributes nor bursts."""
+    return workflow.patched("attributes-and-bursts")
 
 
 async def advance(request: Advance, lease: float) -> Outcome:

@@ -1,5 +1,5 @@
 """The thread's search attributes. Setting one that is not registered would wedge the workflow, so none is
-set until a worker has said that they are."""
+set unless the run began with them, or a worker has said that they are."""
 
 from temporalio import workflow
 from temporalio.common import SearchAttributeKey
@@ -13,14 +13,13 @@ _GRAPH, _STATE = map(SearchAttributeKey.for_keyword, (GRAPH_ATTRIBUTE, STATE_ATT
 
 class Index:
     def __init__(self, graph: str) -> None:
-        self._graph, self._is_on = graph, False
-        self._shown: State | None = None
+        self._graph, self._shown = graph, workflow.info().typed_search_attributes.get(_STATE)
+        self._is_on = self._shown is not None
 
     def note(self, outcome: Outcome) -> None:
-        if outcome.is_indexed is not None:
-            self._is_on = outcome.is_indexed
+        self._is_on |= outcome.is_indexed
 
     def show(self, state: State) -> None:
-        if self._is_on and state is not self._shown and is_up_to_date():
-            self._shown = state
+        if self._is_on and state != self._shown and is_up_to_date():
+            self._shown = state.value
             workflow.upsert_search_attributes([_GRAPH.value_set(self._graph), _STATE.value_set(state.value)])

@@ -10,7 +10,7 @@ from temporalio.exceptions import ActivityError, ApplicationError
 from perdure import _messages as m
 from perdure._messages import Ended, Kind, Outcome, Parked, Start
 from perdure._status import State
-from perdure.workflows.calls import bookkeeping, finish, within
+from perdure.workflows.calls import bookkeeping, within
 from perdure.workflows.inbox import as_text
 from perdure.workflows.index import Index
 from perdure.workflows.leases import Leases
@@ -90,7 +90,7 @@ class PerdureThread(Signals):
             reason=outcome.reason,
             show_result=start.show_result,
         )
-        ended = await finish(request, self._leases.seconds)
+        ended = await bookkeeping(m.FINISH, request, Ended, self._leases.seconds)
         if ended.next is None:
             self._ended = ended
             self._index.show(ended.state)

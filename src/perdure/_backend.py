@@ -20,6 +20,7 @@ from perdure._messages import graph_queue
 from perdure._settings import Settings
 from perdure._temporal.connection import Target, connect
 from perdure._temporal.embedded import EmbeddedServer
+from perdure._temporal.visibility import Visibility
 from perdure.storage.database import Database
 from perdure.storage.schema import open_database
 from perdure.storage.waking import Waker
@@ -35,6 +36,7 @@ class Backend:
         self.server = EmbeddedServer(settings) if target is None else None
         self.waker = Waker(database)
         self.following = Following(database, self.waker)
+        self.visibility = Visibility()
         self._target = target
         self._client: Client | None = None
         self._connecting = asyncio.Lock()

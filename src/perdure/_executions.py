@@ -16,6 +16,7 @@ from perdure._backend import Backend
 from perdure._errors import Refused, Unavailable
 from perdure._messages import WORKFLOW, Start, graph_queue
 from perdure._status import ENDED, State
+from perdure._temporal import visibility
 from perdure._text import brief
 from perdure.storage import obeying, threads
 from perdure.storage.database import Session
@@ -130,6 +131,7 @@ class Executions:
             graph=thread.graph, execution=thread.execution, lease_seconds=self._backend.settings.lease_seconds
         )
         queue, backend = graph_queue(thread.task_queue, thread.graph), self._backend
+        is_indexed = await backend.visibility.look(client)
         try:
             await client.start_workflow(
                 WORKFLOW,
@@ -138,6 +140,7 @@ class Executions:
                 task_queue=queue,
                 id_conflict_policy=policy,
                 task_timeout=start.task_timeout,
+                search_attributes=visibility.of_a_start(thread.graph) if is_indexed else None,
                 memo={_MEMO: thread.execution.number},
                 rpc_timeout=_TIMEOUT,
                 # An eager start would pass over the deployment's current version.
@@ -145,6 +148,11 @@ class Executions:
             )
         except WorkflowAlreadyStartedError:
             return False
+        except RPCError as error:
+            if not is_indexed or "search attribute" not in error.message.lower():
+                raise
+            backend.visibility.is_on = False  # they have just been removed
+            return await self._start(client, thread, policy)
         return True
 
 

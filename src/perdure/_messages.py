@@ -190,7 +190,7 @@ class Outcome(Message):
     """The thread has left the checkpoint that the work was for."""
     reached: Work | None = None
     """If it has moved: the later work that a burst had taken up, and has not finished."""
-    is_indexed: bool | None = None
+    is_indexed: bool = False
     """Whether the namespace has Perdure's search attributes."""
     reason: str | None = None
     agenda: Agenda = Agenda()

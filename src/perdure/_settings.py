@@ -20,7 +20,7 @@ class Settings(BaseSettings):
     lease_seconds: float = Field(default=10, ge=1, le=3600)
     max_attempts: int = Field(default=6, ge=1, le=1000)
     mode: Literal["step", "burst"] = "step"
-    burst_seconds: float = Field(default=2, gt=0, le=3600)
+    burst_seconds: float = Field(default=5, gt=0, le=3600)
     config: Path | None = None
     signing_key: str | None = Field(default=None, min_length=32, repr=False)
     encryption_key: str | None = Field(default=None, repr=False)

@@ -177,10 +177,11 @@ class Screen:
                     progress.detail if isinstance(progress.detail, str) else readable(progress.detail)
                 )
             prefix = f"{time.strftime('%H:%M:%S')} {progress.thread} " if with_thread else ""
-            if not self.as_json:
-                self._err.print(
-                    Text.assemble((prefix, "dim"), _MARKS[progress.what], f" {node}  ", (detail, "dim"))
-                )
+            line = Text.assemble((prefix, "dim"), _MARKS[progress.what], f" {node}  ", (detail, "dim"))
+            if self._err.is_terminal and not self.as_json:
+                self._err.print(line)
+            elif not self.as_json:
+                print(line.plain, file=self._err.file, flush=True)  # Rich would cost a busy worker 3%
         self._spinner.text = Text(brief(", ".join(name for name, _ in list(self._running.values())[:9]), 70))
 
     @contextmanager

@@ -11,7 +11,9 @@ from perdure._messages import Agenda, Work
 from perdure.storage import notices, threads
 from perdure.storage.database import Session
 
-SETUP_SHARE, MAX_STRETCH = 0.05, 5
+SLOW_SHARE = 0.2
+"""A node that takes this share of a burst's time is slow."""
+SETUP_SHARE, MAX_STRETCH = 0.02, 4
 """In a busy worker all nodes seem slow, and more activities would only make it busier. So a burst
 is stretched until setting up its activity is this share of it, but at most by this factor."""
 
@@ -21,7 +23,7 @@ class Pace:
 
     def __init__(self, seconds: float) -> None:
         self.seconds = seconds
-        """How long an activity may go on taking up steps. A node that takes half of that is slow."""
+        """How long an activity may go on taking up steps."""
         self.was_quick: dict[str, bool] = {}
 
 
@@ -61,7 +63,7 @@ class Burst:
             self._seconds = min(max(usual, (began - self._began) / SETUP_SHARE), usual * MAX_STRETCH)
         yield
         if self._pace and node:
-            self._pace.was_quick[node] = is_quick = monotonic() - began < self._seconds / 2
+            self._pace.was_quick[node] = is_quick = monotonic() - began < self._seconds * SLOW_SHARE
             self._is_open, self._has_run = self._is_open and is_quick, True
 
     def takes(self, work: Work) -> bool:

@@ -67,7 +67,7 @@ def _place(rows: list[Row], timeline: Timeline, events: Sequence[Event], floor: 
                 gap.contradiction = f"Temporal's history has the checkpoint {named}, which is missing."
         row.events.append(event)
         for shared in rows[first:at] if ended else ():  # the other steps of a burst
-            if shared is not row and not shared.events and (shared.parent and not is_input(shared.parent)):
+            if shared is not row and not shared.events and not is_input(shared.saved):
                 shared.events.append(event)
         task, parent = event.work.get("task"), timeline.get(began)
         has_finished = event.outcome in ("done", "next", "completed")

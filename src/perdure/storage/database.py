@@ -175,9 +175,10 @@ class Database(ABC):
     def _is_outage(self, error: Exception) -> bool: ...
 
     @abstractmethod
-    def listen(self) -> Iterator[News | None]:
+    def listen(self, wants_events: Callable[[], bool]) -> Iterator[News | None]:
         """What other processes have changed, several times a second. None if that may be anything.
 
+        Until it `wants_events` it may tell only of statuses.
         Raises `Unavailable` when its connection is lost.
         """
 

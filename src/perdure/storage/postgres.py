@@ -24,7 +24,7 @@ _MIGRATION_LOCK = int.from_bytes(b"perdure")
 _TRUSTED_SECONDS = 1
 """A connection that has been idle for longer is checked before it is lent."""
 _APPLICATION = "perdure"
-_CHANNEL = "perdure_events"
+_STATUSES, _EVENTS = "perdure_statuses", "perdure_events"
 
 # A worker frozen inside a transaction keeps its locks. Whoever waits for a lock ends such sessions, and
 # tries again. The server's own idle timeout would miss one that froze half-way through a statement.
@@ -90,17 +90,18 @@ class Postgres(Database):
         super().close()
         self._pool.close()
 
-    def listen(self) -> Iterator[News | None]:
+    def listen(self, wants_events: Callable[[], bool]) -> Iterator[News | None]:
         try:
             with self._connect() as connection:
-                if is_direct := _is_direct(connection):  # a pooler would not pass notifications on
-                    connection.execute(f"LISTEN {_CHANNEL}")
-                    yield None
+                is_direct, heard = _is_direct(connection), set[str]()  # a pooler passes no notification on
                 while is_direct:
+                    if channels := ({_STATUSES, _EVENTS} if wants_events() else {_STATUSES}) - heard:
+                        connection.execute("; ".join(f"LISTEN {each}" for each in channels))
+                        heard |= channels
+                        yield None
                     news: News = {}
                     for notice in connection.notifies(timeout=0.1, stop_after=1):
-                        id = notice.payload[1:]
-                        news[id] = notice.payload[0] == "s" or news.get(id, False)
+                        news[notice.payload] = notice.channel == _STATUSES or news.get(notice.payload, False)
                     yield news
         except psycopg.Error as error:
             raise Unavailable(str(error)) from error
@@ -196,7 +197,7 @@ class _Session(Session):
         try:
             yield
             for thread_id, of_status in self.news.items():
-                self.send("SELECT 1 FROM pg_notify(?, ?)", [_CHANNEL, "es"[of_status] + thread_id])
+                self.send("SELECT 1 FROM pg_notify(?, ?)", [_STATUSES if of_status else _EVENTS, thread_id])
             self.execute("COMMIT")
         except BaseException:
             self._pipeline.unsent.clear()

@@ -6,7 +6,7 @@ import queue
 import sqlite3
 import threading
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -46,7 +46,7 @@ class Sqlite(Database):
             while True:
                 self._idle.get_nowait().connection.close()
 
-    def listen(self) -> Iterator[News | None]:
+    def listen(self, wants_events: Callable[[], bool]) -> Iterator[News | None]:
         """SQLite notifies nobody, but whether anyone has committed is a look at shared memory."""
         try:
             with closing(sqlite3.connect(self._path, isolation_level=None)) as connection:

@@ -32,6 +32,7 @@ class Waker:
         self._marks: dict[str, tuple[int, float] | None] = {}
         self._lock, self._is_wanted, self._is_closed = threading.Lock(), threading.Event(), False
         self._thread: threading.Thread | None = None
+        self._wants_events = False
         database.on_commit = self._wake
 
     @contextmanager
@@ -40,6 +41,7 @@ class Waker:
         sleeper = _Sleeper(only_status)
         with self._lock:
             self._sleepers.setdefault(thread_id, set()).add(sleeper)
+            self._wants_events |= not only_status
             self._is_wanted.set()
             if self._thread is None:
                 self._thread = threading.Thread(target=self._keep_watch, name="perdure-waker", daemon=True)
@@ -83,7 +85,7 @@ class Waker:
     def _listen(self) -> None:
         """Until nobody has watched for a while."""
         swept = wanted = time.monotonic()
-        for news in self._database.listen():
+        for news in self._database.listen(lambda: self._wants_events):
             now = time.monotonic()
             wanted = now if self._is_wanted.is_set() else wanted
             if self._is_closed or now > wanted + SWEEP_SECONDS:
