@@ -40,6 +40,14 @@ def harness(database_url, perdure_harness):
     return perdure_harness
 
 
+@pytest.fixture(params=["step", "burst"])
+def mode(request, monkeypatch, perdure_harness):
+    """Once in each mode, in this process and those that it starts."""
+    monkeypatch.setenv("PERDURE_MODE", request.param)
+    perdure_harness.mode = request.param
+    return request.param
+
+
 @pytest.fixture
 def shell(tmp_path):
     """Real processes, in an empty folder, on the embedded server unless given other variables."""

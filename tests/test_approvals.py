@@ -199,6 +199,7 @@ async def test_role_requester_and_n_of_m_policies(harness):
 
 
 @pytest.mark.parametrize("change", ["revoked", "expired", "tightened", "authorizer removed"])
+@pytest.mark.more_if(rule=lambda database_url, **_: database_url == "postgres")
 async def test_a_grant_that_no_longer_holds_stops_the_effect_and_asks_again(harness, change):
     allowed, seen, bank, tighter = {"bo"}, [], Bank(approval=True), Bank(approval=Approval(role="cfo"))
 

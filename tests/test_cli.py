@@ -78,6 +78,9 @@ def quick(shell, perdure_harness):
     ],
     ids=lambda value: " ".join(value) if isinstance(value, list) else "",
 )
+@pytest.mark.more_if(
+    rule=lambda arguments, told: "--input" in arguments or "nosuch" in told or "SyntaxError" in told
+)
 def test_a_mistake_gets_one_clear_line_and_makes_no_thread(quick, arguments, told):
     quick.write("broken.py", "\nimport nosuch")
     quick.write("typo.py", "def (")
@@ -113,6 +116,7 @@ def test_start_refuses_an_unknown_graph_and_a_misfit(quick):
         ("PERDURE_HOME", "echo.py", "Set PERDURE_HOME"),
     ],
 )
+@pytest.mark.more_if(rule=lambda name, value, told: "{mute}" in value or "nosuch" in value)
 def test_a_bad_setting_gets_one_clear_line_and_makes_no_thread(quick, name, value, told):
     good = dict(quick.variables)
     with socket.create_server(("127.0.0.1", 0)) as mute:
@@ -124,6 +128,7 @@ def test_a_bad_setting_gets_one_clear_line_and_makes_no_thread(quick, name, valu
     assert quick.json("list") == []
 
 
+@pytest.mark.more
 def test_status_works_while_temporal_is_away(quick):
     waiting = quick.json("run", TICKET, "--input", '{"title": "x"}', exits=3)
     quick.variables["TEMPORAL_ADDRESS"] = f"127.0.0.1:{free_port()}"
@@ -143,6 +148,7 @@ def test_a_newer_or_damaged_database_is_refused(shell):
     assert "Cannot open the database" in shell.refusal("list")
 
 
+@pytest.mark.more
 def test_input_comes_inline_from_a_file_or_from_standard_input(quick):
     text = '{"value": "é 你"}'
     (quick.folder / "windows.json").write_bytes(text.encode("utf-16"))
@@ -151,6 +157,7 @@ def test_input_comes_inline_from_a_file_or_from_standard_input(quick):
         assert quick.json("run", "echo.py:graph", "--input", given, stdin=text)["result"] == {"value": "é 你"}
 
 
+@pytest.mark.more
 def test_graphs_load_from_a_module_or_a_file_in_a_package(quick):
     quick.write("app/__init__.py", "")
     quick.write("app/workflows.py", ECHO)

@@ -87,7 +87,12 @@ PLACES = {
 
 
 @pytest.mark.parametrize("place", PLACES)
-async def test_a_crash_at_every_point_doubles_and_loses_nothing(perdure_harness, place):
+@pytest.mark.more_if(
+    rule=lambda place, mode: (
+        (place, mode) not in [("concurrent", "step"), ("subgraphs", "step"), ("agent", "burst")]
+    )
+)
+async def test_a_crash_at_every_point_doubles_and_loses_nothing(perdure_harness, place, mode):
     bank = Bank(settle=0)
     input = {"messages": "pay"} if place in ("tool node", "agent") else {}
     report = await perdure_harness.crash_everywhere(PLACES[place](bank), input, observe=lambda: bank.paid)

@@ -50,6 +50,7 @@ async def test_the_official_client_streams_is_interrupted_rejoins_resumes_and_go
         } <= {"AGUI207"}
 
 
+@pytest.mark.more_if(rule=lambda database_url, **_: database_url == "postgres")
 async def test_a_worker_and_a_gateway_die_mid_reply_and_no_text_is_doubled(harness, shell):
     harness.lease_seconds = 2
     shell.variables = harness.environ | {"PYTHONPATH": str(ROOT)}
@@ -103,6 +104,7 @@ def test_dev_makes_a_token_and_serve_will_not_start_without_a_good_one(shell):
     assert shell.servers() == []
 
 
+@pytest.mark.more_if(rule=lambda database_url, **_: database_url == "sqlite")
 async def test_schemathesis_finds_no_server_error(harness, shell, request):
     async with served(harness, {"g": paying([])}) as (client, http):
         await (await client.start("g", {"value": "A1"}, id="t1")).wait()

@@ -5,6 +5,7 @@ import operator
 import zlib
 from typing import Annotated, Any
 
+import pytest
 from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 from langgraph.channels import UntrackedValue
@@ -141,7 +142,8 @@ def sync_all_the_way_down(blueprint, sync=False):
     return {**blueprint, "nodes": nodes}
 
 
-def test_generated_graphs_behave_as_in_plain_langgraph(harness):
+@pytest.mark.more_if(rule=lambda database_url, mode: (database_url, mode) != ("postgres", "burst"))
+def test_generated_graphs_behave_as_in_plain_langgraph(harness, mode):
     @settings(max_examples=15, phases=[Phase.generate])
     @given(blueprints().map(sync_all_the_way_down), st.sampled_from([4, 25, 25]))
     def check(blueprint, limit):

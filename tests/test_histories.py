@@ -37,6 +37,7 @@ async def test_record_a_kind_that_has_no_file(perdure_harness, name):
     path, kind = FOLDER / f"{name}.perdure.gz", KINDS[name]()
     if not path.exists():
         perdure_harness.task_queue, perdure_harness.notify = f"kind-{name}", kind.notify
+        perdure_harness.mode = kind.mode
         async with perdure_harness._serve({"g": kind.graph}, crash=kind.crash, identity="worker") as client:
             await kind.live(client, name)
             record = await client.thread(name)._travel.record()

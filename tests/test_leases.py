@@ -1,5 +1,7 @@
 """The ledger and the leases, under any order of claims, sends, crashes and rulings."""
 
+import asyncio
+import dataclasses
 import signal
 import sys
 import uuid
@@ -32,12 +34,14 @@ from perdure.effects.metering import Meter
 from perdure.effects.performing import Call
 from perdure.effects.rules import Rules
 from perdure.effects.scope import Attempt, Scope
-from perdure.storage import ledger, schema, threads
+from perdure.graphs.stepping import Stepper
+from perdure.storage import events, ledger, schema, threads
 from perdure.storage.checkpoints import Checkpoints
 from perdure.storage.decoding import decode
 from perdure.storage.leases import WHOLE, Lease, Token
 from perdure.storage.requests import Request
 from perdure.storage.store import DatabaseStore
+from tests.support.graphs import node
 from tests.support.shell import eventually
 
 SETTLE = 10
@@ -277,3 +281,35 @@ class World(RuleBasedStateMachine):
 def test_the_ledger_and_leases_hold_their_invariants(database):
     World.database = database
     run_state_machine_as_test(World, settings=hypothesis_settings(max_examples=60, stateful_step_count=40))
+
+
+def test_a_stale_attempt_adds_nothing_to_the_event_log(database):
+    thread = new_thread(database)
+    stale, current = claim(database, thread, (1, 1, 1)), claim(database, thread, (1, 1, 2))
+    for attempt, text in [(stale, "stale"), (current, "current")]:
+        attempt.narrator.on_news = lambda: None
+        attempt.narrator.tell("token", message="m", text=text)
+        with suppress(LeaseLost):
+            attempt.write(lambda session: None)
+    logged = database.read_sync(lambda session: events.after(session, thread.id, 0))
+    assert [each.data["text"] for each in logged if each.type == "token"] == ["current"]
+
+
+async def test_what_was_read_ahead_is_dropped_if_another_worker_has_had_the_thread_since(
+    harness, monkeypatch
+):
+    """As if a second worker had been handed the node first, finished it, and then lost its reply."""
+    advance, ran = Stepper.advance, []
+
+    async def after_another(self, request, run_id, attempt, *rest):
+        if request.work:
+            await asyncio.wait([self._read_ahead._by_thread[request.execution.thread].reading])
+            other = dataclasses.replace(self)
+            await advance(other, request, run_id, attempt, *rest)
+        return await advance(self, request, run_id, attempt + 1, *rest)
+
+    monkeypatch.setattr("perdure.graphs.loading.KEPT_SECONDS", 3600)
+    monkeypatch.setattr(Stepper, "advance", after_another)
+    async with harness.serve({"g": node(lambda state: ran.append(1))}) as client:
+        await (await client.start("g", {})).result()
+    assert ran == [1]

@@ -27,14 +27,11 @@ def test_the_reference_set_is_whole():
 
 @pytest.mark.parametrize("name", CASES)
 @pytest.mark.more_if(
-    rule=lambda name, database_url: (
-        database_url == "postgres"
-        and name not in reference.CASES
-        and "types" not in name
-        and "in_place" not in name
+    rule=lambda name, database_url, mode: (
+        (database_url == "postgres") != (mode == "burst") and "in_place" not in name
     )
 )
-async def test_a_graph_behaves_as_in_plain_langgraph_and_its_two_replays_agree(harness, name):
+async def test_a_graph_behaves_as_in_plain_langgraph_and_its_two_replays_agree(harness, name, mode):
     case, ours, plain, progress = CASES[name], Finishes(), Finishes(), []
     async with harness._serve({name: build(case, ours)}, observe=progress.append) as client:
         assert await on_perdure(client, name, case) == await on_plain(case, plain)
@@ -68,8 +65,9 @@ class Twice(Interceptor):
 
 
 @pytest.mark.parametrize("name", CASES)
-@pytest.mark.more_if(rule=lambda name: name in reference.CASES and not CASES[name]["resumes"])
+@pytest.mark.more_if(rule=lambda name: not CASES[name]["resumes"])
 async def test_an_activity_that_runs_again_gives_the_same_outcome_and_changes_nothing(perdure_harness, name):
+    perdure_harness.mode = "step"  # how far a burst gets is a matter of time
     case, ours, plain, twice = CASES[name], Finishes(), Finishes(), Twice()
     async with perdure_harness._serve({name: build(case, ours)}, interceptors=[twice]) as client:
         assert await on_perdure(client, name, case) == await on_plain(case, plain)
@@ -92,8 +90,9 @@ async def test_an_activity_that_runs_again_gives_the_same_outcome_and_changes_no
         "other_channels",
     ],
 )
+@pytest.mark.more_if(rule=lambda name, mode: ("subgraph" in name) == (mode == "burst"))
 async def test_an_activity_that_dies_after_each_commit_in_turn_still_gets_there(
-    perdure_harness, monkeypatch, name
+    perdure_harness, monkeypatch, name, mode
 ):
     commit = Checkpoints._commit_batch
     seen = set()

@@ -165,6 +165,7 @@ async def test_a_long_run_continues_as_new_and_every_run_replays(perdure_harness
 
 
 @pytest.mark.timeout(900)
+@pytest.mark.more
 async def test_500_steps_with_a_growing_message_list_finish(perdure_harness):
     def chat(state):
         return {"messages": [("ai", "x" * 500)]}

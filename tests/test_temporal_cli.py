@@ -50,6 +50,7 @@ def stock(shell, perdure_harness):
     return Stock(shell, perdure_harness)
 
 
+@pytest.mark.more_if(rule=lambda database_url, **_: database_url == "postgres")
 def test_a_thread_is_started_queried_and_answered(shell, harness):
     stock = Stock(shell, harness)
     shell.worker(TICKET)

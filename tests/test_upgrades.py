@@ -143,6 +143,7 @@ async def reply(thread):
 
 @pytest.mark.parametrize("answered", [0, 1])
 @pytest.mark.parametrize("way_out", ["rollback", "ask_again"])
+@pytest.mark.more_if(rule=lambda database_url, **_: database_url == "postgres")
 async def test_swapped_questions_never_cross_their_answers(harness, way_out, answered):
     old, new = node(node(name_then_sum).compile()), node(node(sum_then_name).compile())
     async with harness.serve({"g": old}) as client:

@@ -16,6 +16,7 @@ KINDS = {}
 class Kind:
     graph = node(lambda _: {"log": [interrupt("?")]})
     notify = crash = None
+    mode = "step"
 
     def __init_subclass__(cls):
         KINDS[cls.__name__.lower()] = cls
@@ -162,3 +163,15 @@ class Reset(Kind):
         [run] = await histories(client, id)
         await reset(client, id, run, points(run)[2])
         await (await client._backend.temporal()).get_workflow_handle(id).result()
+
+
+class Burst(Kind):
+    """With search attributes, as every later recording has."""
+
+    mode = "burst"
+    graph = in_turn(("a", lambda _: {}), ("b", lambda _: {"log": [interrupt("?")]}), ("c", lambda _: {}))
+
+    async def live(self, client, id):
+        thread, question = await asked(client, id=id)
+        await thread.answer(question.id, "yes")
+        await thread.result()
