@@ -74,6 +74,7 @@ services:
       POSTGRES_SEEDS: postgres
       POSTGRES_USER: perdure
       POSTGRES_PWD: *password
+      NUM_HISTORY_SHARDS: "16"
       BIND_ON_IP: 0.0.0.0
       DYNAMIC_CONFIG_FILE_PATH: /deploy/dynamic-config.yaml
     volumes: *deploy

@@ -59,7 +59,7 @@ async def test_every_route_turns_away_no_token_a_wrong_one_and_another_users(per
             as_bob = await call(bearer("bob"))
             if "{" in route:
                 assert as_bob.status_code == 404, route
-            elif method == "get":
+            elif method == "get" and path != "/metrics":
                 assert as_bob.status_code == 200 and "hers" not in as_bob.text, route
             else:
                 assert as_bob.status_code in (403, 409), route

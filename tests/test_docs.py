@@ -1,11 +1,20 @@
 """The README's and the docs' examples run as written."""
 
+import asyncio
 import re
 import shlex
 import sys
 
+import httpx
+import pytest
+
 from benchmarks import replays
+from examples import support, ticket
+from tests.graphs.talking import paying
+from tests.support.gateway import served
+from tests.support.graphs import asked
 from tests.support.shell import ROOT
+from tests.support.temporal import TemporalServer
 
 
 def blocks(page, language):
@@ -36,3 +45,63 @@ def test_the_example_test_passes(shell):
 
 async def test_the_table_of_the_two_replays_is_what_the_experiments_give(perdure_harness):
     assert await replays.table(perdure_harness._serve) in (ROOT / "docs/replay.md").read_text()
+
+
+@pytest.mark.parametrize(
+    ("page", "printed"), [("streaming", "Which order is it?"), ("moving", "Refunded A1001 under ")]
+)
+def test_a_pages_program_runs(shell, perdure_harness, page, printed):
+    shell.variables = perdure_harness.environ | {"PYTHONPATH": str(ROOT)}
+    [program] = blocks(f"docs/{page}.md", "python")
+    assert printed in shell.run(sys.executable, shell.write("program.py", program)).stdout
+
+
+async def test_the_gateways_examples_run(perdure_harness, shell, monkeypatch):
+    if not (client_library := ROOT / "tests/agui/node_modules").is_dir():
+        pytest.skip("the official client is not installed: npm install --prefix tests/agui")
+    (shell.folder / "node_modules").symlink_to(client_library)
+    for name, value in (perdure_harness.environ | {"FIONA_TOKEN": "hers"}).items():
+        monkeypatch.setenv(name, value)
+    graphs, [toml] = {"ticket": ticket.graph, "support": support.agent}, blocks("docs/gateway.md", "toml")
+    async with served(perdure_harness, graphs, toml.replace("users.fiona", "users.fay")) as (_, http):
+        shell.variables = {"GATEWAY": str(http.base_url), "PERDURE_TOKEN": "token-of-ops", "no_proxy": "*"}
+        done = await asyncio.to_thread(shell.run, "sh", "-ec", *blocks("docs/gateway.md", "sh"))
+        assert "File this ticket?" in done.stdout
+
+        given = f'const [gateway, token] = ["{http.base_url}", "hers"];\n'
+        script = shell.write("page.mjs", given + blocks("docs/agui.md", "js")[0])
+        assert "Refunded 39.00" in (await asyncio.to_thread(shell.run, "node", script)).stdout
+
+    exec(blocks("docs/gateway.md", "python")[0], names := {})
+    options = {"base_url": "http://app", "cookies": {"session": "a-session-id"}}
+    async with httpx.AsyncClient(transport=httpx.ASGITransport(names["app"]), **options) as http:
+        assert (await http.get("/agents/api/me")).json() == {"name": "ann", "roles": ["finance"]}
+    await names["app"].routes[-1].app.state.connection.close()
+
+
+async def test_a_backup_of_the_database_alone_is_restored_as_the_page_says(perdure_harness, shell, postgres):
+    harness, graphs = perdure_harness, {"g": paying(paid := [])}
+    harness.database_url, restored = postgres.new_database(), postgres.new_database()
+    async with harness.serve(graphs) as client:
+        thread, question = await asked(client, {"value": "A1"})
+    shell.variables = {"PERDURE_DATABASE_URL": harness.database_url, "NEW_DATABASE_URL": restored}
+    shell.run("sh", "-ec", next(each for each in blocks("docs/operations.md", "sh") if "pg_dump" in each))
+
+    harness.address, harness.database_url = TemporalServer(shell).address, restored
+    async with harness.serve(graphs) as client:
+        await (thread := client.thread(thread.id)).retry()
+        assert (await thread.wait()).interrupts == [question]
+        await thread.approve(question.id, by="ops")
+        await thread.result()
+    assert paid == [("A1", 500)]
+
+
+def test_every_link_leads_somewhere():
+    def anchors(page):
+        titles = re.findall(r"(?m)^#+ (.*)", page.read_text())
+        return {re.sub(r"[^\w -]", "", title.lower()).replace(" ", "-") for title in titles}
+
+    for page in [ROOT / "README.md", *(ROOT / "docs").glob("*.md")]:
+        for path, anchor in re.findall(r"\]\((?!https:)([^)#]*)#?([^)]*)\)", page.read_text()):
+            target = page.parent / path if path else page
+            assert target.exists() and (not anchor or anchor in anchors(target)), (page.name, path, anchor)

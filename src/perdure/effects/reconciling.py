@@ -81,6 +81,11 @@ def _backoff(errors: int) -> float:
 
 def _block(entry: Entry, why: str) -> Hold:
     told = f"Whether {entry.name} happened is not known. {(entry.note or '').rstrip('.')}. {why}"
-    return Hold(
-        BLOCK_PREFIX + digest(entry.id, entry.sends), {"effect": entry.id, "problem": "unknown", "why": told}
-    )
+    asked = {
+        "effect": entry.id,
+        "problem": "unknown",
+        "why": told,
+        "key": entry.key,
+        "arguments": entry.arguments,
+    }
+    return Hold(BLOCK_PREFIX + digest(entry.id, entry.sends), asked)

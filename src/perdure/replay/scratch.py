@@ -66,6 +66,9 @@ class ScratchCheckpoints(Checkpoints):
     def id_for(self, namespace: str, step: int) -> str | None:
         return self._ids.get((namespace, step))
 
+    def remember_only(self, values: Iterable[object]) -> None:
+        """It keeps no stored forms."""
+
     def changed_in_place(self, value: object) -> bool:
         return False
 

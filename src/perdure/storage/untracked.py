@@ -10,7 +10,7 @@ AT_CHECKPOINT = ""
 
 
 def carry(session: Session, thread_id: str, checkpoint: str, task: str, value: bytes) -> None:
-    session.execute(
+    session.send(
         "INSERT INTO perdure_untracked VALUES (?, ?, ?, ?) "
         "ON CONFLICT (thread_id, checkpoint_id, task_id) DO UPDATE SET value = excluded.value",
         [thread_id, checkpoint, task, Private(value)],
@@ -20,7 +20,7 @@ def carry(session: Session, thread_id: str, checkpoint: str, task: str, value: b
 def drop(session: Session, thread_id: str, before: str | None = None) -> None:
     """Forget what was carried to checkpoints older than `before`, or to any."""
     older, values = ("", []) if before is None else (" AND checkpoint_id < ?", [before])
-    session.execute(f"DELETE FROM perdure_untracked WHERE thread_id = ?{older}", [thread_id, *values])
+    session.send(f"DELETE FROM perdure_untracked WHERE thread_id = ?{older}", [thread_id, *values])
 
 
 def carried_to(session: Session, thread_id: str, checkpoint: str) -> dict[str, Any]:

@@ -38,14 +38,17 @@ function rowsOf(edges) {
   return rows;
 }
 
-function curve(from, to) {
+function curve(from, to, places) {
   if (to.y - from.y === ROW) {
     const [top, bottom] = [from.y + HEIGHT / 2, to.y - HEIGHT / 2 - 2];
     return `M${from.x} ${top}C${from.x} ${top + 16} ${to.x} ${bottom - 16} ${to.x} ${bottom}`;
   }
   const side = to.y > from.y ? -1 : 1; // one that skips a row goes round the left, and one that loops the right
   const [start, end] = [from.x + (side * from.width) / 2, to.x + side * (to.width / 2 + 2)];
-  const out = side * Math.max(side * start, side * end) + side * MARGIN;
+  const between = places.filter(({ y }) => (y - from.y) * (y - to.y) < 0);
+  // A curve reaches three quarters of the way to its control points.
+  const clear = Math.max(...between.map(({ x, width }) => (4 * (side * x + width / 2 + 12) - (side * (start + end)) / 2) / 3));
+  const out = side * Math.max(side * start + MARGIN, side * end + MARGIN, clear);
   const spread = from === to ? 8 : 0;
   return `M${start} ${from.y + spread}C${out} ${from.y + spread} ${out} ${to.y - spread} ${end} ${to.y - spread}`;
 }
@@ -67,7 +70,7 @@ export function drawGraph(outline, live, current) {
   const lines = [...edges].flatMap(([from, targets]) =>
     targets.map((to) => {
       const kind = live.taken.has(JSON.stringify([from, to])) ? "edge taken" : "edge";
-      return svg("path", { class: kind, d: curve(places.get(from), places.get(to)), "marker-end": "url(#arrow)" });
+      return svg("path", { class: kind, d: curve(places.get(from), places.get(to), [...places.values()]), "marker-end": "url(#arrow)" });
     }),
   );
   const boxes = [...places].map(([name, { x, y, width }]) =>

@@ -145,7 +145,7 @@ function question(item, send) {
 const forOperators = (actions) => (session.isOperator ? actions : h("p.hint", {}, "An operator must settle this."));
 
 function effect({ value }, send) {
-  const { why, effect: id, ...about } = value;
+  const { why, effect: id, problem, ...about } = value;
   const options = [h("option", { value: "" }, "Choose…"), h("option", { value: "done" }, "It happened: go on"), h("option", { value: "not" }, "It did not happen: send it")];
   const found = h("select", { required: true }, options);
   const receipt = formFor({ properties: { receipt: { description: "If it happened: what the effect returns." } } }, "");

@@ -54,11 +54,11 @@ function heading(status) {
   return [badge(status.state, status.stopping ? "stopping" : undefined), facts.filter(Boolean).map((each) => h("span", {}, each)), tags(status.metadata)];
 }
 
-function verdict(status, hasTranscript, graph) {
+function verdict(status, hasTranscript, graph, hasCards) {
   if (status.error) return h("section.card.stack.failure", {}, h("h2", {}, "It failed"), long("pre", status.error));
   if (status.state === "completed" && !hasTranscript) return h("section.card.stack", {}, h("h2", {}, "Result"), fields(status.result));
   if (status.state === "running" && graph && !graph.has_worker) return h("p.notice", {}, "No worker is up for this graph. The thread goes on when one is.");
-  if (status.reason && !(status.state === "waiting" && status.interrupts.length)) return h("p.notice", {}, status.reason);
+  if (status.reason && !(hasCards && ["waiting", "blocked"].includes(status.state))) return h("p.notice", {}, status.reason);
   return status.state === "running" && !hasTranscript && empty("Working", "The timeline shows each step as it runs.");
 }
 
@@ -106,7 +106,7 @@ export async function threadPage(signal, id) {
     const hasTranscript = Array.isArray(live.state.messages) || isChat(graph());
     const run = (act) => attempt(actions, refusal, act).then(refresh);
     fill(meta, heading(status));
-    fill(ending, verdict(status, hasTranscript, graph()));
+    fill(ending, verdict(status, hasTranscript, graph(), asked.length > 0));
     showActions(offered(status, hasTranscript), String, (name) => actionButton(name, path, graph(), run));
     showQuestions(asked, (each) => each.id, (each) => questionCard(each, { isInThread: true }));
     compose.fit(status);
