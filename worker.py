@@ -24,7 +24,7 @@ from temporalio.worker import (
 
 from perdure._backend import Backend
 from perdure._errors import Refused, Unavailable
-from perdure._messages import graph_queue
+from perdure._messages import FINISH, PARK, graph_queue
 from perdure._settings import Settings
 from perdure._text import brief
 from perdure._upkeep import Upkeep
@@ -43,6 +43,7 @@ from perdure.workflows import PerdurePrune, PerdureThread
 
 MAX_ACTIVITIES = 500
 """At once, for each graph."""
+SETTLE_SECONDS = 3
 GRACE_SECONDS = 2
 """How long a stopping worker lets its tasks run on. Then they are cancelled, for another worker."""
 
@@ -167,14 +168,15 @@ async def _let_settle(client: Client, thread_ids: Collection[str]) -> None:
     Temporal could hand that task to the cancelled poll, and the next answer would wait for its timeout.
     """
     with suppress(TimeoutError, RPCError):
-        async with asyncio.timeout(1):
+        async with asyncio.timeout(SETTLE_SECONDS):
             for thread_id in thread_ids:
                 while True:
                     seen = await client.get_workflow_handle(thread_id).describe()
                     raw = seen.raw_description
-                    if seen.close_time or not (
-                        raw.pending_activities or raw.HasField("pending_workflow_task")
-                    ):
+                    is_ending = any(
+                        each.activity_type.name in (PARK, FINISH) for each in raw.pending_activities
+                    )
+                    if seen.close_time or not (is_ending or raw.HasField("pending_workflow_task")):
                         break
                     await asyncio.sleep(0.005)
 

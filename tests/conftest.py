@@ -49,6 +49,12 @@ def mode(request, monkeypatch, perdure_harness):
 
 
 @pytest.fixture
+def step_mode(perdure_harness):
+    """For a test that counts activities."""
+    perdure_harness.mode = "step"
+
+
+@pytest.fixture
 def shell(tmp_path):
     """Real processes, in an empty folder, on the embedded server unless given other variables."""
     (tmp_path / "project").mkdir()

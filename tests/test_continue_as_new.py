@@ -44,6 +44,7 @@ def impatient(perdure_harness, impatient_server):
         "wide_fan_out_with_questions",
     ],
 )
+@pytest.mark.usefixtures("step_mode")
 async def test_a_graph_behaves_as_in_plain_langgraph(impatient, name):
     ours, plain = Finishes(), Finishes()
     async with impatient.serve({name: build(CASES[name], ours)}) as client:

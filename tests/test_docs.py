@@ -43,6 +43,7 @@ def test_the_example_test_passes(shell):
     )
 
 
+@pytest.mark.usefixtures("step_mode")
 async def test_the_table_of_the_two_replays_is_what_the_experiments_give(perdure_harness):
     assert await replays.table(perdure_harness._serve) in (ROOT / "docs/replay.md").read_text()
 

@@ -66,8 +66,8 @@ class Twice(Interceptor):
 
 @pytest.mark.parametrize("name", CASES)
 @pytest.mark.more_if(rule=lambda name: not CASES[name]["resumes"])
+@pytest.mark.usefixtures("step_mode")
 async def test_an_activity_that_runs_again_gives_the_same_outcome_and_changes_nothing(perdure_harness, name):
-    perdure_harness.mode = "step"  # how far a burst gets is a matter of time
     case, ours, plain, twice = CASES[name], Finishes(), Finishes(), Twice()
     async with perdure_harness._serve({name: build(case, ours)}, interceptors=[twice]) as client:
         assert await on_perdure(client, name, case) == await on_plain(case, plain)

@@ -109,6 +109,7 @@ async def test_a_node_that_is_not_deterministic_is_found_only_by_running_it(perd
         assert found(await thread.replay(execute=True))[:2] == (4, "langgraph")
 
 
+@pytest.mark.usefixtures("step_mode")
 async def test_changed_workflow_code_is_found_by_temporal_at_its_step(perdure_harness):
     async with perdure_harness.serve({"g": counting()}) as client:
         replay = await (await counted(client))._travel.replay(None, False, workflow=NapsBeforeDoubling)

@@ -145,6 +145,7 @@ def counting_to(steps):
     return in_turn(count).add_conditional_edges("count", lambda s: END if s["value"] == steps else "count")
 
 
+@pytest.mark.usefixtures("step_mode")
 async def test_a_long_run_continues_as_new_and_every_run_replays(perdure_harness):
     async with perdure_harness.serve({"g": counting_to(750)}) as client:
         thread = await client.start("g", {"value": 0})
@@ -266,6 +267,7 @@ async def test_a_value_that_cannot_be_stored_fails_the_thread_naming_the_field(h
     assert sorted(calls) == [0, *range(MAX_WIDTH + 1)]
 
 
+@pytest.mark.usefixtures("step_mode")
 async def test_untracked_values_are_gone_from_the_database_once_the_run_stops(harness):
     graph = in_turn(
         ("hold", lambda _: {"held": "hush"}),

@@ -36,7 +36,7 @@ async def test_history_lists_checkpoints_with_their_changes_at_every_depth(harne
             await thread.values(9)
 
 
-async def test_a_fork_from_any_checkpoint_ends_as_its_source_did(harness):
+async def test_a_fork_from_any_checkpoint_ends_as_its_source_did(harness, mode):
     async with harness.serve({"g": nested()}) as client:
         result = await (thread := await client.start("g", {"n": 1})).result()
         before = await thread.history()

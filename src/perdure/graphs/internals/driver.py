@@ -170,6 +170,7 @@ class Loop:
         root, writes = self._root, amending.writes_for(self._root, edit)
         amending.write(root, writes)
         amending.keep_values(root, dict(writes))
+        self._edits = [*self._edits, edit]  # for a subgraph that is under way, and goes on in this activity
         mark_edited(root.checkpoint_metadata, dict(writes))
         versions, before = dict(root.checkpoint["channel_versions"]), root.checkpoint_previous_versions
         root.checkpoint_previous_versions = versions
