@@ -2,7 +2,8 @@
 
 uv run python -m benchmarks.streams [--streams 500] [--sqlite]
 
-Each token holds its number and the time at which the model made it.
+Each token holds its number and the time at which the model made it. The lease is a minute, because the
+heartbeats of 500 nodes at the default are more than the dev server can take on two shared cores.
 """
 
 import argparse
@@ -134,5 +135,5 @@ if __name__ == "__main__":
     parser.add_argument("--streams", type=int, default=500)
     parser.add_argument("--sqlite", action="store_true")
     options = parser.parse_args()
-    with rig(sqlite=options.sqlite, PERDURE_TOKEN=TOKEN) as (shell, _):
+    with rig(sqlite=options.sqlite, PERDURE_TOKEN=TOKEN, PERDURE_LEASE_SECONDS="60") as (shell, _):
         asyncio.run(measure(shell, options.streams))
