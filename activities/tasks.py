@@ -43,7 +43,11 @@ class GraphTasks:
         # After a loss the next node gets an activity of its own, in case it is what kills workers. A plan
         # runs no node if the workflow may have signals to catch up on, or this worker's lease to adopt.
         is_in_step = not _has_waited(info) and lease == timedelta(seconds=self._lease)
-        may_burst = info.attempt == 1 and (request.work is not None or is_in_step)
+        is_allowed = info.attempt == 1 and (request.work is not None or is_in_step)
+
+        def may_burst() -> bool:
+            return is_allowed and not activity.is_worker_shutdown()
+
         visit = _Visit(
             lambda: self._stepper.advance(request, info.workflow_run_id or "", info.attempt, lead, may_burst),
             self._graph_loop,

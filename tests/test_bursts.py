@@ -4,6 +4,7 @@ import asyncio
 
 import pytest
 from langgraph.types import interrupt
+from temporalio import activity
 
 import perdure
 from perdure import Budget
@@ -147,3 +148,20 @@ async def test_crashes_at_every_point_of_a_burst_repeat_no_effect(perdure_time_s
     )
     assert report.ok, report
     assert [run.name for run in report.runs if run.point == "after_checkpoint"] == ["a", "b"]
+
+
+async def test_a_worker_that_is_stopping_takes_up_no_further_step(perdure_harness):
+    ran = []
+
+    async def lingers(state):
+        ran.append("lingers")
+        await until(activity.is_worker_shutdown)
+
+    graphs = {"g": in_turn(lingers, logs("b", ran))}
+    async with perdure_harness._serve(graphs, drain=60) as client:
+        thread = await client.start("g", {})
+        await until(lambda: ran)
+    assert ran == ["lingers"]
+    async with perdure_harness.serve(graphs) as client:
+        await client.thread(thread.id).result()
+    assert ran == ["lingers", "b"]

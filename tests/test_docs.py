@@ -1,5 +1,6 @@
 """The README's and the docs' examples run as written."""
 
+import ast
 import asyncio
 import re
 import shlex
@@ -7,14 +8,21 @@ import sys
 
 import httpx
 import pytest
+from typer.main import get_command
 
+import perdure
 from benchmarks import replays
 from examples import support, ticket
+from perdure._toml import read_toml
+from perdure.cli.commands import app
+from perdure.graphs import config_file
 from tests.graphs.talking import paying
 from tests.support.gateway import served
 from tests.support.graphs import asked
 from tests.support.shell import ROOT
 from tests.support.temporal import TemporalServer
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
 def blocks(page, language):
@@ -102,7 +110,21 @@ def test_every_link_leads_somewhere():
         titles = re.findall(r"(?m)^#+ (.*)", page.read_text())
         return {re.sub(r"[^\w -]", "", title.lower()).replace(" ", "-") for title in titles}
 
-    for page in [ROOT / "README.md", *(ROOT / "docs").glob("*.md")]:
+    for page in PAGES:
         for path, anchor in re.findall(r"\]\((?!https:)([^)#]*)#?([^)]*)\)", page.read_text()):
             target = page.parent / path if path else page
             assert target.exists() and (not anchor or anchor in anchors(target)), (page.name, path, anchor)
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_even_a_fragment_is_valid_python_a_valid_file_or_a_valid_command(page, tmp_path):
+    for program in blocks(page, "python"):
+        compile(program, page, "exec", ast.PyCF_ALLOW_TOP_LEVEL_AWAIT)
+        assert {*re.findall(r"\bperdure\.(?!toml|gateway)(\w+)", program)} <= {*perdure.__all__}
+    for text in blocks(page, "toml"):
+        (file := tmp_path / "perdure.toml").write_text(text)
+        read_toml(file, config_file._File)
+    for line in "".join(blocks(page, "sh")).replace("\\\n", "").splitlines():
+        if given := re.match(r"(?:uv run )?perdure (.*)", line):
+            name, *arguments = shlex.split(given[1], comments=True)
+            get_command(app).commands[name].make_context(name, arguments)

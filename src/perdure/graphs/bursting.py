@@ -3,7 +3,7 @@
 It goes on only where the workflow would do nothing but schedule one more activity.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from time import monotonic
 
@@ -30,8 +30,9 @@ class Pace:
 class Burst:
     """One activity's permit. With no `pace` it permits nothing, which is step mode."""
 
-    def __init__(self, pace: Pace | None, thread_id: str, *, is_open: bool) -> None:
-        self._pace, self._thread_id, self._is_open = pace, thread_id, is_open and pace is not None
+    def __init__(self, pace: Pace | None, thread_id: str, is_allowed: Callable[[], bool]) -> None:
+        self._pace, self._thread_id, self._is_allowed = pace, thread_id, is_allowed
+        self._is_open = pace is not None and is_allowed()
         self._began, self._has_run = monotonic(), False
         self._seconds = pace.seconds * MAX_STRETCH if pace else 0
         self._orders: int | None = None
@@ -71,4 +72,4 @@ class Burst:
         pace = self._pace
         if pace is None or not self._is_open or monotonic() > self._began + self._seconds:
             return False
-        return work.whole and pace.was_quick.get(work.node, self._has_run)
+        return work.whole and self._is_allowed() and pace.was_quick.get(work.node, self._has_run)

@@ -4,6 +4,7 @@ import asyncio
 import functools
 import logging
 import time
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
 
@@ -83,13 +84,18 @@ class Stepper:
         return Pace(self.settings.burst_seconds) if is_bursting else None
 
     async def advance(
-        self, request: Advance, run_id: str, attempt_number: int, clock_lead: float, may_burst: bool
+        self,
+        request: Advance,
+        run_id: str,
+        attempt_number: int,
+        clock_lead: float,
+        may_burst: Callable[[], bool],
     ) -> Outcome:
         """`clock_lead` is how far Temporal's clock is ahead of ours, as it is when a test skips time."""
         work, execution, settings = request.work, request.execution, self.settings
         slot = WHOLE if work is None or work.whole else work.share
         lease = Lease(execution.thread, slot, Token(execution.number, request.sequence, attempt_number))
-        meter, burst = Meter(execution.thread), Burst(self._pace, execution.thread, is_open=may_burst)
+        meter, burst = Meter(execution.thread), Burst(self._pace, execution.thread, may_burst)
         TAKEOVERS.labels(self.graph.name).inc(attempt_number > 1)
         if attempt_number > 1:
             logger.info(

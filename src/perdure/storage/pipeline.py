@@ -52,10 +52,10 @@ class Pipeline:
 
     def flush(self) -> None:
         """Raises the first error. The server skips the statements after it."""
-        batch, self.unsent = self.unsent, []
-        if not batch:
+        if not self.unsent:
             return
-        bound = [self._bind(each) for each in batch]
+        bound = [self._bind(each) for each in self.unsent]  # if it raises, nothing later can pass these
+        batch, self.unsent = self.unsent, []
         try:
             expected = self._send(batch, bound)
             results = self._receive(len(expected) + 1)
