@@ -240,6 +240,7 @@ class _Poller(threading.Thread):
             "activity_task_poller_behavior": PollerBehaviorSimpleMaximum(1),
             "workflow_task_poller_behavior": PollerBehaviorSimpleMaximum(2),
             "max_concurrent_activities": MAX_ACTIVITIES,
+            "max_cached_workflows": MAX_ACTIVITIES,  # each takes about 100 KB, and a waiting one needs none
             "max_heartbeat_throttle_interval": timedelta(seconds=min(self._lease / 8, 1)),
             "sticky_queue_schedule_to_start_timeout": timedelta(seconds=2),
         }

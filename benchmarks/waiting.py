@@ -1,18 +1,25 @@
 """What waiting threads cost: a worker's memory and idle CPU, the time to act on an answer, and the inbox.
 
-uv run python -m benchmarks.waiting [--threads 10000] [--sqlite]
+uv run python -m benchmarks.waiting [--threads 10000] [--sqlite] [--in-memory]
+
+Starting the threads takes the dev server about 20 minutes. --in-memory uses Temporal's test server, which
+is quicker, and as good for measuring the worker's memory.
 """
 
 import argparse
 import asyncio
+import os
 import random
+import shutil
 import statistics
+import sysconfig
 import time
 
 import httpx
 import psutil
 from langgraph.graph import START, StateGraph
 from langgraph.types import interrupt
+from temporalio.testing import WorkflowEnvironment
 from typing_extensions import TypedDict
 
 import perdure
@@ -85,6 +92,13 @@ def tell(what, times, limit):
     )
 
 
+async def in_memory(shell, total):
+    program = shutil.which("temporal-test-server", path=sysconfig.get_path("scripts"))
+    async with await WorkflowEnvironment.start_time_skipping(test_server_existing_path=program) as server:
+        os.environ["TEMPORAL_ADDRESS"] = server.client.service_client.config.target_host
+        await measure(shell, total)
+
+
 async def measure(shell, total):
     worker, sizes = psutil.Process(shell.worker("asking=benchmarks.waiting:graph").pid), []
     async with await perdure.Client.connect() as client:
@@ -107,6 +121,7 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--threads", type=int, default=10_000)
     parser.add_argument("--sqlite", action="store_true")
+    parser.add_argument("--in-memory", action="store_true")
     options = parser.parse_args()
     with rig(sqlite=options.sqlite, PERDURE_TOKEN=TOKEN) as (shell, _):
-        asyncio.run(measure(shell, options.threads))
+        asyncio.run((in_memory if options.in_memory else measure)(shell, options.threads))

@@ -1,6 +1,7 @@
 """What `worker`, `serve` and `dev` do."""
 
 import asyncio
+import gc
 import os
 import secrets
 import shlex
@@ -148,6 +149,9 @@ class _Process(AsyncExitStack):
         return server.address_of(listener)
 
     async def until_stopped(self) -> int:
+        # A workflow that leaves the cache is old garbage, which start-up's thresholds would let pile up.
+        gc.freeze()
+        gc.set_threshold(10_000, 2, 2)
         try:
             for broken in (await asyncio.wait(self._breaks, return_when=asyncio.FIRST_COMPLETED))[0]:
                 broken.result()
