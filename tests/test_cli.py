@@ -89,6 +89,7 @@ def test_a_mistake_gets_one_clear_line_and_makes_no_thread(quick, arguments, tol
     assert quick.json("list") == []
 
 
+@pytest.mark.more
 def test_start_refuses_an_unknown_graph_and_a_misfit(quick):
     quick.write("strict.py", STRICT)
     quick.worker("strict.py:graph")
@@ -204,6 +205,7 @@ def test_a_failed_thread_is_retried_after_the_fix(shell):
     assert shell.json("retry", "my thread")["state"] == "completed"
 
 
+@pytest.mark.more
 def test_a_users_own_classes_survive_from_process_to_process(shell):
     shell.write("strict.py", STRICT)
     assert (

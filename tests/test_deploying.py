@@ -43,6 +43,7 @@ def on_a_cluster(shell, perdure_harness):
     return uuid.uuid4().hex
 
 
+@pytest.mark.more
 def test_a_renamed_node_is_caught_by_check_blocks_and_is_migrated(shell):
     deploy(shell)
     [question] = shell.json("run", "flow.py:graph", "--id", "t1", exits=3)["interrupts"]
