@@ -1,7 +1,7 @@
 """The graph that a release runs, and then the current code. It may use only Perdure's public API.
 
 A thread's `job` picks the node that runs between `begin` and `end`. Most of them file a ticket before they
-stop, so a key or a fingerprint that has changed shows at the desk as a second ticket, or as a conflict.
+stop, so a call that no longer finds its record shows at the desk as a second ticket, or as a conflict.
 """
 
 import operator
