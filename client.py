@@ -11,35 +11,30 @@ from datetime import datetime
 from pathlib import Path
 from typing import Any, Literal, Self, cast
 
-from perdure._backend import Backend
-from perdure._delivery import WORKER_SECONDS, Delivery, polling
-from perdure._durations import Duration
-from perdure._errors import BadValue, Invalid, PerdureError, Refused, ThreadFailed
-from perdure._executions import Executions
-from perdure._findings import Checkpoint, Replay
-from perdure._limits import Budget, Timers
-from perdure._messages import (
-    ANSWER_SIGNAL,
-    APPROVAL_PREFIX,
-    BLOCK_PREFIX,
-    PAUSE_PREFIX,
-    RESUME_SIGNAL,
-)
-from perdure._migration import Finding, Migration
-from perdure._settings import load_settings
-from perdure._status import ENDED, AuditEntry, Effect, Event, Pruned, State, Status, Usage
-from perdure._temporal.connection import configured_target
-from perdure._travel import Travel
-from perdure._upkeep import Upkeep
-from perdure.graphs import outline
+from perdure.control.backend import Backend
+from perdure.control.delivery import WORKER_SECONDS, Delivery, polling
+from perdure.control.forks import Travel
+from perdure.control.launch import Executions
+from perdure.control.upgrades import Upkeep
+from perdure.core.durations import Duration
+from perdure.core.errors import BadValue, Invalid, PerdureError, Refused, ThreadFailed
+from perdure.core.messages import ANSWER_SIGNAL, APPROVAL_PREFIX, BLOCK_PREFIX, PAUSE_PREFIX, RESUME_SIGNAL
+from perdure.core.settings import load_settings
+from perdure.core.types import graph_version
+from perdure.core.types.limits import Budget, Timers
+from perdure.core.types.migration import Finding, Migration
+from perdure.core.types.replay import Checkpoint, Replay
+from perdure.core.types.status import ENDED, AuditEntry, Effect, Event, Pruned, State, Status, Usage
+from perdure.core.validation import Request, checked_name
 from perdure.replay.record import write_file
-from perdure.storage import answers, catalogue, questions, threads
-from perdure.storage.answers import Answer
 from perdure.storage.database import Session
-from perdure.storage.reports import read_audit, read_effects, read_usage
-from perdure.storage.requests import Request, checked_name
-from perdure.storage.statuses import read_status
-from perdure.storage.threads import Stage, ThreadRecord
+from perdure.storage.tables import catalogue, interrupts, threads
+from perdure.storage.tables.threads import Stage, ThreadRecord
+from perdure.temporal.connection import configured_target
+from perdure.threads import answers
+from perdure.threads.answers import Answer
+from perdure.threads.reports import read_audit, read_effects, read_usage
+from perdure.threads.status import read_status
 
 __all__ = ["Client", "Thread"]
 
@@ -349,7 +344,7 @@ class Thread:
     async def set_budget(self, budget: Budget, *, agent: str | None = None, by: str | None = None) -> None:
         """Set these limits, and leave the others. A thread that they had blocked goes on."""
         version, agents = (await self._record()).version, {each.agent for each in await self.usage()}
-        known = await self._database.read(lambda session: outline.load(session, version))
+        known = await self._database.read(lambda session: graph_version.load(session, version))
         if agent not in agents and known and agent not in known.names:
             raise Refused(f"The graph has no node {agent!r}, so there is no such agent.")
         await self._delivery.order("budget", {"budget": budget, "agent": agent}, by)
@@ -394,7 +389,9 @@ class Thread:
             )
         ruling = {"done": done} if receipt is _NONE else {"done": done, "receipt": receipt}
         ended = (await self._record()).state in ENDED
-        blocks = await self._database.read(lambda session: questions.blocks_on(session, self.id, named[0].id))
+        blocks = await self._database.read(
+            lambda session: interrupts.blocks_on(session, self.id, named[0].id)
+        )
         if ended:
             answer = Answer(uuid.uuid4().hex, BLOCK_PREFIX + named[0].id, ruling, by)
             await self._database.write(
@@ -473,8 +470,8 @@ class Thread:
         status = read_status(session, record, self._client._typed)
         return None if status.state is State.RUNNING else status
 
-    async def _unanswered(self) -> list[questions.Question]:
-        return await self._database.read(lambda session: questions.unanswered(session, self.id))
+    async def _unanswered(self) -> list[interrupts.Question]:
+        return await self._database.read(lambda session: interrupts.unanswered(session, self.id))
 
 
 def _an_approval(interrupt_id: str) -> str:

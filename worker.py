@@ -22,23 +22,24 @@ from temporalio.worker import (
     WorkerDeploymentConfig,
 )
 
-from perdure._backend import Backend
-from perdure._errors import Refused, Unavailable
-from perdure._messages import FINISH, PARK, graph_queue
-from perdure._settings import Settings
-from perdure._text import brief
-from perdure._upkeep import Upkeep
 from perdure.activities import Bookkeeping, GraphTasks, Judging, Notifying, Pruning
-from perdure.approvals.authority import Authority
-from perdure.effects.crashes import CrashHook, real_crash
-from perdure.effects.narration import Courier
-from perdure.effects.rules import Rules
-from perdure.graphs.progress import Observer
-from perdure.graphs.served import ServedGraph
-from perdure.graphs.stepping import Lookout, Stepper
-from perdure.storage import catalogue, schema, threads
-from perdure.storage.requests import checked_name
-from perdure.storage.store import DatabaseStore
+from perdure.control.backend import Backend
+from perdure.control.upgrades import Upkeep
+from perdure.core.errors import Refused, Unavailable
+from perdure.core.messages import FINISH, PARK, graph_queue
+from perdure.core.settings import Settings
+from perdure.core.text import brief
+from perdure.core.types.rules import Rules
+from perdure.core.validation import checked_name
+from perdure.engine.attempt import Lookout, Stepper
+from perdure.engine.loader.served import ServedGraph
+from perdure.engine.progress import Observer
+from perdure.storage import schema
+from perdure.storage.langgraph.store import DatabaseStore
+from perdure.storage.tables import catalogue, threads
+from perdure.tasks.crash_points import CrashHook, real_crash
+from perdure.tasks.events import Courier
+from perdure.threads.authorizer import Authority
 from perdure.workflows import PerdurePrune, PerdureThread
 
 MAX_ACTIVITIES = 500

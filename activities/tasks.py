@@ -12,9 +12,9 @@ from temporalio.common import RawValue
 from temporalio.exceptions import ApplicationError
 from temporalio.service import RPCError
 
-from perdure._messages import Advance, Kind, Outcome
-from perdure._temporal.visibility import Visibility
-from perdure.graphs.stepping import Stepper, UnknownThread
+from perdure.core.messages import Advance, Kind, Outcome
+from perdure.engine.attempt import Stepper, UnknownThread
+from perdure.temporal.visibility import Visibility
 
 BEATS_PER_LEASE = 4
 """Each heartbeat is a write in Temporal."""

@@ -9,10 +9,10 @@ import sys
 import tempfile
 import time
 
-from perdure._embedded import serving
-from perdure._halts import Abort
-from perdure._settings import Settings
-from perdure.effects.crashes import Point
+from perdure.core.settings import Settings
+from perdure.core.task_exits import Abort
+from perdure.sdk.embedded import serving
+from perdure.tasks.crash_points import Point
 from perdure.workflows import PerdureThread
 from tests.graphs.counting import NapsBeforeDoubling, counting
 

@@ -16,7 +16,7 @@ from fastapi import FastAPI
 
 import perdure
 from perdure.gateway import Caller, create_app, server
-from perdure.gateway.guard import OPEN_PATHS
+from perdure.gateway.auth.guard import OPEN_PATHS
 from perdure.gateway.options import read_options
 from tests.graphs.talking import paying, talker
 from tests.support.gateway import USERS, Agent, bearer, frames, gateway, served
@@ -34,7 +34,7 @@ async def start(http, user, **body):
 
 
 async def test_every_route_turns_away_no_token_a_wrong_one_and_another_users(perdure_harness, monkeypatch):
-    monkeypatch.setattr("perdure.gateway.signing_in.MAX_GUESSES", 1000)
+    monkeypatch.setattr("perdure.gateway.auth.sign_in.MAX_GUESSES", 1000)
     paid = []
     async with served(perdure_harness, {"g": paying(paid)}) as (client, http):
         [question] = (await start(http, "alice", id="hers"))["interrupts"]
@@ -207,7 +207,7 @@ async def test_oidc_takes_only_its_issuers_live_tokens_and_follows_a_new_key(
     perdure_harness, provider, monkeypatch
 ):
     url, keys = provider
-    monkeypatch.setattr("perdure.gateway.oidc.COOL_DOWN_SECONDS", 0)
+    monkeypatch.setattr("perdure.gateway.auth.oidc.COOL_DOWN_SECONDS", 0)
     configure(
         perdure_harness,
         f'[gateway.oidc]\nissuer = "{url}"\naudience = "perdure"\nroles_claim = "realm.roles"',

@@ -12,8 +12,8 @@ from langgraph.types import Command, interrupt
 
 import perdure
 from perdure import Approval
-from perdure._halts import Abort
-from perdure.approvals import signing
+from perdure.core.codec import signing
+from perdure.core.task_exits import Abort
 from tests.support.bank import Bank
 from tests.support.graphs import asked, node, recorded_answers
 from tests.support.shell import PERDURE

@@ -43,7 +43,7 @@ async def test_quick_nodes_share_an_activity_and_each_step_is_saved(harness):
 
 async def test_a_burst_is_bounded_and_a_slow_node_gets_an_activity_of_its_own(perdure_harness, monkeypatch):
     now = [0]
-    monkeypatch.setattr("perdure.graphs.bursting.monotonic", lambda: now[0])
+    monkeypatch.setattr("perdure.engine.burst.monotonic", lambda: now[0])
 
     def takes(name, seconds):
         return name, lambda state: now.__setitem__(0, now[0] + seconds)
@@ -94,7 +94,7 @@ async def test_an_answer_and_a_retry_go_to_the_node_that_the_burst_had_reached(p
     ids=["pause", "budget"],
 )
 async def test_an_order_holds_from_the_very_next_step(harness, monkeypatch, order, state):
-    monkeypatch.setattr("perdure.graphs.stepping.LOOK_SECONDS", 3600)
+    monkeypatch.setattr("perdure.engine.attempt.LOOK_SECONDS", 3600)
     gate, ran = Gate(), []
 
     async def held(state):

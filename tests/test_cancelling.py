@@ -5,8 +5,8 @@ from langgraph.types import interrupt
 from temporalio.client import WorkflowExecutionStatus
 
 import perdure
-from perdure._halts import Abort
-from perdure.effects.crashes import Point
+from perdure.core.task_exits import Abort
+from perdure.tasks.crash_points import Point
 from tests.support.bank import Bank
 from tests.support.chat import Gate
 from tests.support.graphs import asked, configure, in_state, in_turn, node, signal, until

@@ -10,7 +10,7 @@ import pytest
 import trustme
 
 import perdure
-from perdure._temporal import program
+from perdure.temporal import program
 from tests.graphs import reference
 
 

@@ -11,7 +11,7 @@ import httpx
 import pytest
 import yaml
 
-from perdure._temporal.embedded import TUNING
+from perdure.temporal.embedded import TUNING
 from tests.support.postgres import free_port
 from tests.support.shell import ROOT, eventually
 from tests.support.temporal import TemporalServer

@@ -4,8 +4,8 @@ import pytest
 from langgraph.types import interrupt
 
 import perdure
-from perdure._settings import Settings
-from perdure._temporal import embedded
+from perdure.core.settings import Settings
+from perdure.temporal import embedded
 from tests.graphs import reference, traps
 from tests.support.graphs import asked, histories, node, recorded_answers, until
 from tests.support.parity import Finishes, build, on_perdure, on_plain

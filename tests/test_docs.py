@@ -13,9 +13,9 @@ from typer.main import get_command
 import perdure
 from benchmarks import replays
 from examples import support, ticket
-from perdure._toml import read_toml
 from perdure.cli.commands import app
-from perdure.graphs import config_file
+from perdure.core.toml import read_toml
+from perdure.engine.loader import config_file
 from tests.graphs.talking import paying
 from tests.support.gateway import served
 from tests.support.graphs import asked

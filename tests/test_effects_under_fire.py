@@ -6,7 +6,7 @@ import signal
 import pytest
 
 import perdure
-from perdure.effects.crashes import Point
+from perdure.tasks.crash_points import Point
 from tests.support.desk import Desk
 from tests.support.postgres import PostgresServer
 from tests.support.shell import ROOT, eventually

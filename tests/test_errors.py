@@ -18,7 +18,7 @@ from langgraph.graph import END
 from langgraph.types import RetryPolicy, interrupt
 
 import perdure
-from perdure.graphs.faults import passing_fault
+from perdure.engine.faults import passing_fault
 from tests.graphs.traps import fan, say
 from tests.support.graphs import at_once, histories, in_turn
 

@@ -13,7 +13,7 @@ from langgraph.types import RetryPolicy, interrupt
 
 import perdure
 from examples import support
-from perdure.storage import snapshots
+from perdure.storage.tables import snapshots
 from tests.graphs.talking import Writer, talker
 from tests.support.chat import Gate, says
 from tests.support.graphs import at_once, configure, histories, in_turn, node, rows, until
@@ -87,8 +87,8 @@ async def test_many_writers_leave_no_gap_and_every_reader_gets_the_same(harness)
 async def test_a_reader_in_another_process_is_woken_and_does_not_poll(harness, monkeypatch):
     for name, value in harness.environ.items():
         monkeypatch.setenv(name, value)
-    monkeypatch.setattr("perdure.storage.waking.SWEEP_SECONDS", 3600)
-    monkeypatch.setattr("perdure._following.QUIET_SECONDS", 3600)
+    monkeypatch.setattr("perdure.storage.waker.SWEEP_SECONDS", 3600)
+    monkeypatch.setattr("perdure.control.streams.QUIET_SECONDS", 3600)
     gates = [Gate() for _ in range(3)]
     words = [each for at, gate in enumerate(gates) for each in (f"{at}", gate)]
     async with harness.serve({"g": talker(*words)}) as client, await perdure.Client.connect() as other:

@@ -10,7 +10,7 @@ import pytest
 from temporalio.api.history.v1 import History
 
 import perdure
-from perdure._travel import replay_record
+from perdure.control.forks import replay_record
 from perdure.replay import temporal
 from perdure.replay.record import read_file, write_file
 from tests.graphs.counting import NapsBeforeDoubling

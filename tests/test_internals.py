@@ -12,9 +12,10 @@ from langgraph.pregel import Pregel, _algo, _loop, _runner
 from langgraph.store.sqlite import SqliteStore
 from langgraph.types import Command, interrupt
 
-from perdure.graphs import fitting, internals, renames
-from perdure.graphs.internals import loops
-from perdure.storage import checkpoints
+from perdure.core import renames
+from perdure.engine import pregel
+from perdure.engine.pregel import fit, loop_classes
+from perdure.storage.langgraph import checkpoints
 from tests.graphs import reference
 from tests.support.graphs import at_once
 from tests.support.shell import ROOT
@@ -34,7 +35,9 @@ def test_no_other_module_imports_langgraphs_private_names():
     assert users == {"internals"}
 
 
-@pytest.mark.parametrize("ours", [loops._Watched, loops._WatchedAsync, loops.Nested, loops.Root])
+@pytest.mark.parametrize(
+    "ours", [loop_classes._Watched, loop_classes._WatchedAsync, loop_classes.Nested, loop_classes.Root]
+)
 def test_the_loop_methods_we_override_keep_their_signatures(ours):
     added = {"_note_error", "_labels", "_stop_at_breakpoint", "at_breakpoint", "pause_here", "mark_call_site"}
     added |= {"adopt_renames", "_require_nodes"}
@@ -65,7 +68,7 @@ def test_the_hooked_names_are_the_ones_langgraph_calls():
 
 
 def test_the_loop_has_gained_no_argument_that_open_loop_does_not_know():
-    source = inspect.getsource(internals.open_loop)
+    source = inspect.getsource(pregel.open_loop)
     unknown = {
         name for name in inspect.signature(_loop.AsyncPregelLoop).parameters if f"{name}=" not in source
     }
@@ -76,7 +79,7 @@ def test_the_reserved_channel_names_are_as_we_spell_them():
     assert {keys.INTERRUPT, keys.TASKS, keys.RESUME, keys.RETURN} < checkpoints._FIELD_NAMES.keys()
     assert keys.ERROR == "__error__"
     assert f"{renames.BRANCH}bump" in reference.linear().compile().channels
-    assert fitting.SENDS == keys.TASKS
+    assert fit.SENDS == keys.TASKS
     joined = (
         at_once(("a", lambda _: {}), ("b", lambda _: {}))
         .add_node("c", lambda _: {})

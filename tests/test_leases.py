@@ -24,23 +24,24 @@ from hypothesis.stateful import (
 from langgraph.checkpoint.base import empty_checkpoint
 
 from perdure import Absent, Done, NotDone
-from perdure._halts import Halt, LeaseLost
-from perdure._messages import Execution
-from perdure._settings import Settings
-from perdure._status import State
-from perdure.approvals.authority import Authority
-from perdure.effects.declaration import Declaration
-from perdure.effects.metering import Meter
-from perdure.effects.performing import Call
-from perdure.effects.rules import Rules
-from perdure.effects.scope import Attempt, Scope
-from perdure.graphs.stepping import Stepper
-from perdure.storage import events, ledger, schema, threads
-from perdure.storage.checkpoints import Checkpoints
-from perdure.storage.decoding import decode
-from perdure.storage.leases import WHOLE, Lease, Token
-from perdure.storage.requests import Request
-from perdure.storage.store import DatabaseStore
+from perdure.core.codec.decoding import decode
+from perdure.core.messages import Execution
+from perdure.core.settings import Settings
+from perdure.core.task_exits import Halt, LeaseLost
+from perdure.core.types.declaration import Declaration
+from perdure.core.types.rules import Rules
+from perdure.core.types.status import State
+from perdure.core.validation import Request
+from perdure.effects.call import Call
+from perdure.engine.attempt import Stepper
+from perdure.storage import schema
+from perdure.storage.langgraph.checkpoints import Checkpoints
+from perdure.storage.langgraph.store import DatabaseStore
+from perdure.storage.tables import events, ledger, threads
+from perdure.storage.tables.leases import WHOLE, Lease, Token
+from perdure.tasks.context import Attempt, Scope
+from perdure.tasks.meter import Meter
+from perdure.threads.authorizer import Authority
 from tests.support.graphs import node
 from tests.support.shell import eventually
 
@@ -106,8 +107,9 @@ def test_a_stale_attempt_can_write_no_checkpoint_or_store_item(database):
 
 FREEZER = """
 import os, signal, sys
-from perdure._settings import Settings
-from perdure.storage import leases, schema
+from perdure.core.settings import Settings
+from perdure.storage import schema
+from perdure.storage.tables import leases
 
 def freeze(session):
     leases.Lease(sys.argv[2], -1, leases.Token(1, 1, 1)).claim(session)
@@ -308,7 +310,7 @@ async def test_what_was_read_ahead_is_dropped_if_another_worker_has_had_the_thre
             await advance(other, request, run_id, attempt, *rest)
         return await advance(self, request, run_id, attempt + 1, *rest)
 
-    monkeypatch.setattr("perdure.graphs.loading.KEPT_SECONDS", 3600)
+    monkeypatch.setattr("perdure.engine.state.snapshot.KEPT_SECONDS", 3600)
     monkeypatch.setattr(Stepper, "advance", after_another)
     async with harness.serve({"g": node(lambda state: ran.append(1))}) as client:
         await (await client.start("g", {})).result()

@@ -5,9 +5,9 @@ import itertools
 import pytest
 from temporalio.worker import ActivityInboundInterceptor, Interceptor
 
-from perdure._errors import Unavailable
-from perdure.graphs.progress import Happened
-from perdure.storage.checkpoints import Checkpoints
+from perdure.core.errors import Unavailable
+from perdure.engine.progress import Happened
+from perdure.storage.langgraph.checkpoints import Checkpoints
 from tests.graphs import reference, traps
 from tests.support.parity import Finishes, build, on_perdure, on_plain
 

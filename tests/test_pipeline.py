@@ -5,7 +5,7 @@ from contextlib import closing, nullcontext
 import psycopg
 import pytest
 
-from perdure._settings import Settings
+from perdure.core.settings import Settings
 from perdure.storage import schema
 
 

@@ -8,9 +8,9 @@ from langgraph.config import get_store
 from langgraph.types import interrupt
 
 import perdure
-from perdure._halts import Abort
-from perdure.effects.crashes import Point
+from perdure.core.task_exits import Abort
 from perdure.replay import page
+from perdure.tasks.crash_points import Point
 from tests.graphs.counting import NapsBeforeDoubling, counting, last_two
 from tests.support.bank import Bank
 from tests.support.graphs import asked, at_once, configure, in_turn, rows

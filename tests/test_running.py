@@ -19,9 +19,9 @@ from temporalio.worker import Replayer
 from temporalio.worker.workflow_sandbox import SandboxedWorkflowRunner, SandboxRestrictions
 
 import perdure
-from perdure._cipher import Cipher
-from perdure._temporal.converter import converter
-from perdure.graphs.planning import MAX_WIDTH
+from perdure.core.codec.cipher import Cipher
+from perdure.engine.planner import MAX_WIDTH
+from perdure.temporal.converter import converter
 from perdure.workflows import PerdureThread
 from tests.graphs import reference, traps
 from tests.support.graphs import Bag, activity_names, at_once, histories, in_turn
@@ -156,7 +156,7 @@ async def test_a_long_run_continues_as_new_and_every_run_replays(perdure_harness
     # The SDK's sandbox catches imports and calls that are not deterministic.
     sandbox = SandboxedWorkflowRunner(
         restrictions=SandboxRestrictions.default.with_passthrough_modules(
-            "perdure._messages", "perdure._status"
+            "perdure.core.messages", "perdure.core.types.status"
         )
     )
     for run in runs:

@@ -26,11 +26,12 @@ from langgraph.types import Send
 from pydantic import BaseModel, HttpUrl, RootModel, SecretStr
 
 import perdure
-from perdure._settings import Settings
-from perdure.storage import classes, schema
-from perdure.storage.checkpoints import Checkpoints
-from perdure.storage.decoding import decode
-from perdure.storage.encoding import encode, fingerprint
+from perdure.core.codec import classes
+from perdure.core.codec.decoding import decode
+from perdure.core.codec.encoding import encode, fingerprint
+from perdure.core.settings import Settings
+from perdure.storage import schema
+from perdure.storage.langgraph.checkpoints import Checkpoints
 from tests.graphs import reference
 from tests.support.parity import typed
 

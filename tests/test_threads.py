@@ -10,7 +10,8 @@ from langgraph.types import Command
 from langgraph_sdk.runtime import ServerRuntime
 
 import perdure
-from perdure.storage import requests, threads
+from perdure.core import validation
+from perdure.storage.tables import threads
 from tests.graphs import reference
 from tests.graphs.traps import say
 from tests.support.graphs import in_turn
@@ -62,7 +63,7 @@ async def test_an_unknown_thread_is_refused(harness):
 
 
 async def test_bad_requests_are_refused_and_leave_no_thread(harness, monkeypatch):
-    monkeypatch.setattr(requests, "MAX_VALUE_BYTES", 2**20)
+    monkeypatch.setattr(validation, "MAX_VALUE_BYTES", 2**20)
     graphs = {
         name: reference.CASES[name]["factory"] for name in ("linear", "pydantic_state", "dataclass_state")
     }
@@ -160,7 +161,7 @@ async def test_cancelling_stops_the_running_node(harness):
 
 async def test_starting_again_launches_a_thread_whose_client_died_half_way(perdure_harness):
     async with perdure_harness.serve({"g": reference.linear}) as client:
-        request = requests.Request("half", "g", {"n": 1}, None, None)
+        request = validation.Request("half", "g", {"n": 1}, None, None)
         await client._backend.database.write(
             lambda session: threads.register(
                 session, request, perdure_harness.task_queue, 1, threads.Stage.REGISTERED

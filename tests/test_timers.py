@@ -16,7 +16,7 @@ from standardwebhooks import Webhook
 
 import perdure
 from perdure import Approval, Timers
-from perdure._settings import load_settings
+from perdure.core.settings import load_settings
 from tests.support.bank import Bank
 from tests.support.chat import Chat, Gate, says
 from tests.support.graphs import asked, at_once, configure, histories, in_state, in_turn, node, signal, until

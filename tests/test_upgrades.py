@@ -307,7 +307,7 @@ async def test_a_transform_is_tried_dry_and_then_applied_once(harness):
 
 VERSIONS = """
 from examples import report, support, ticket
-from perdure.graphs.outlining import outline_of
+from perdure.engine.versions.graph_version import outline_of
 from tests.graphs import reference, traps
 
 cases = (reference.CASES | traps.CASES).values()

@@ -8,7 +8,7 @@ from typing import TypeVar
 from temporalio import workflow
 from temporalio.common import RetryPolicy
 
-from perdure._messages import PLAN, Advance, Message, Outcome
+from perdure.core.messages import PLAN, Advance, Message, Outcome
 
 T = TypeVar("T")
 

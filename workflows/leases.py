@@ -2,7 +2,7 @@
 
 from temporalio import workflow
 
-from perdure._messages import Advance, Start, Work
+from perdure.core.messages import Advance, Start, Work
 
 
 class Leases:

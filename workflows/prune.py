@@ -5,7 +5,7 @@ from datetime import timedelta
 from temporalio import workflow
 from temporalio.common import RetryPolicy
 
-from perdure._messages import PRUNE, PRUNE_WORKFLOW
+from perdure.core.messages import PRUNE, PRUNE_WORKFLOW
 
 
 @workflow.defn(name=PRUNE_WORKFLOW)

@@ -5,9 +5,9 @@ from typing import Any
 
 from temporalio import workflow
 
-from perdure import _messages as m
-from perdure._status import State
-from perdure.workflows.inbox import Inbox
+from perdure.core import messages as m
+from perdure.core.types.status import State
+from perdure.workflows.signal_queue import Inbox
 
 
 class Signals:

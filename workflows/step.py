@@ -6,11 +6,11 @@ from collections.abc import Sequence
 from temporalio import workflow
 from temporalio.exceptions import ActivityError, ApplicationError
 
-from perdure._messages import Kind, Outcome, Work
+from perdure.core.messages import Kind, Outcome, Work
 from perdure.workflows.calls import MAX_LOST_ATTEMPTS, advance, is_up_to_date, within
-from perdure.workflows.inbox import Inbox
-from perdure.workflows.index import Index
 from perdure.workflows.leases import Leases
+from perdure.workflows.search_attributes import Index
+from perdure.workflows.signal_queue import Inbox
 
 _Part = Work | None
 

@@ -7,13 +7,13 @@ from pydantic import ValidationError
 from temporalio import workflow
 from temporalio.exceptions import ActivityError, ApplicationError
 
-from perdure import _messages as m
-from perdure._messages import Ended, Kind, Outcome, Parked, Start
-from perdure._status import State
+from perdure.core import messages as m
+from perdure.core.messages import Ended, Kind, Outcome, Parked, Start
+from perdure.core.types.status import State
 from perdure.workflows.calls import bookkeeping, within
-from perdure.workflows.inbox import as_text
-from perdure.workflows.index import Index
 from perdure.workflows.leases import Leases
+from perdure.workflows.search_attributes import Index
+from perdure.workflows.signal_queue import as_text
 from perdure.workflows.signals import Signals
 from perdure.workflows.step import Step
 

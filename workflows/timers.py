@@ -9,7 +9,7 @@ from datetime import timedelta
 
 from temporalio import workflow
 
-from perdure._messages import NOTIFY, Agenda, Execution
+from perdure.core.messages import NOTIFY, Agenda, Execution
 from perdure.workflows.calls import UNTIL_IT_WORKS, within
 
 LONGEST_BACKOFF = 600

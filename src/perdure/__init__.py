@@ -6,8 +6,7 @@ The names below and `perdure.testing` are the public Python API. Every other mod
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from perdure._approval import Approval, Authorization
-from perdure._errors import (
+from perdure.core.errors import (
     BadValue,
     Expired,
     NotDone,
@@ -17,19 +16,30 @@ from perdure._errors import (
     ThreadFailed,
     Unavailable,
 )
-from perdure._findings import Checkpoint, Replay
-from perdure._limits import Budget, Timers
-from perdure._migration import Finding, Migration
-from perdure._status import AuditEntry, Effect, Event, Interrupt, Notice, Pruned, State, Status, Usage
+from perdure.core.types.approval import Approval, Authorization
+from perdure.core.types.limits import Budget, Timers
+from perdure.core.types.migration import Finding, Migration
+from perdure.core.types.replay import Checkpoint, Replay
+from perdure.core.types.status import (
+    AuditEntry,
+    Effect,
+    Event,
+    Interrupt,
+    Notice,
+    Pruned,
+    State,
+    Status,
+    Usage,
+)
 
 if TYPE_CHECKING:
-    from perdure._embedded import embedded
-    from perdure._travel import replay_export
     from perdure.client import Client, Thread
-    from perdure.effects.artifacts import Artifact
-    from perdure.effects.declaration import Absent, Done, Pending, Unknown
+    from perdure.control.forks import replay_export
+    from perdure.core.types.declaration import Absent, Done, Pending, Unknown
     from perdure.effects.decorator import effect, idempotency_key
-    from perdure.effects.waiting import Callback, sleep, timed, wait_for
+    from perdure.sdk.embedded import embedded
+    from perdure.tasks.artifacts import Artifact
+    from perdure.tasks.waits import Callback, sleep, timed, wait_for
 
 __all__ = [
     "Absent",
@@ -76,13 +86,13 @@ __all__ = [
 
 # Loaded on first use: Temporal's SDK and LangGraph take about a second to import.
 _HOMES = {
-    "embedded": "perdure._embedded",
+    "embedded": "perdure.sdk.embedded",
     **dict.fromkeys(["Client", "Thread"], "perdure.client"),
-    **dict.fromkeys(["Absent", "Done", "Pending", "Unknown"], "perdure.effects.declaration"),
+    **dict.fromkeys(["Absent", "Done", "Pending", "Unknown"], "perdure.core.types.declaration"),
     **dict.fromkeys(["effect", "idempotency_key"], "perdure.effects.decorator"),
-    **dict.fromkeys(["Callback", "sleep", "timed", "wait_for"], "perdure.effects.waiting"),
-    "replay_export": "perdure._travel",
-    "Artifact": "perdure.effects.artifacts",
+    **dict.fromkeys(["Callback", "sleep", "timed", "wait_for"], "perdure.tasks.waits"),
+    "replay_export": "perdure.control.forks",
+    "Artifact": "perdure.tasks.artifacts",
 }
 
 if not TYPE_CHECKING:

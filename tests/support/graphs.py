@@ -9,7 +9,7 @@ from typing import Annotated, Any
 from langgraph.graph import START, StateGraph
 from typing_extensions import TypedDict
 
-from perdure._messages import PLAN
+from perdure.core.messages import PLAN
 
 
 class Bag(TypedDict, total=False):

@@ -3,8 +3,8 @@
 from langgraph.types import interrupt
 
 import perdure
-from perdure._halts import Abort
-from perdure.effects.crashes import Point
+from perdure.core.task_exits import Abort
+from perdure.tasks.crash_points import Point
 from tests.graphs.counting import counting
 from tests.support.bank import Bank
 from tests.support.chat import Gate

@@ -11,8 +11,8 @@ from pathlib import Path
 
 import psutil
 
-from perdure._settings import load_settings
-from perdure._temporal.program import find_temporal
+from perdure.core.settings import load_settings
+from perdure.temporal.program import find_temporal
 
 ROOT = Path(__file__).parents[2]
 TICKET = f"{ROOT}/examples/ticket.py:graph"

@@ -1,8 +1,8 @@
 """A Temporal server as an operator would have it: apart from Perdure, and without its search attributes."""
 
-from perdure._settings import load_settings
-from perdure._temporal.embedded import TUNING
-from perdure._temporal.program import find_temporal
+from perdure.core.settings import load_settings
+from perdure.temporal.embedded import TUNING
+from perdure.temporal.program import find_temporal
 from tests.support.postgres import free_port, is_listening
 from tests.support.shell import eventually
 

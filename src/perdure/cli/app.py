@@ -6,8 +6,8 @@ from typing import Annotated, Any
 
 import typer
 
+from perdure.cli.output.screen import Screen
 from perdure.cli.process import execute
-from perdure.cli.screen import Screen
 
 _Command = Callable[[Screen], Coroutine[Any, Any, int]]
 
@@ -42,7 +42,7 @@ def go(as_json: bool, command: _Command) -> None:
 
 def stay_up(logs_json: bool, command: _Command) -> None:
     if logs_json:
-        from perdure.cli.logs import JsonLog
+        from perdure.cli.output.logs import JsonLog
     _execute(JsonLog() if logs_json else Screen(), command, is_worker=True)
 
 

@@ -6,9 +6,9 @@ from typing import Annotated, Any
 
 import typer
 
-from perdure._errors import Refused
-from perdure._text import brief, parse_json
-from perdure.storage.requests import MAX_VALUE_BYTES, too_large
+from perdure.core.errors import Refused
+from perdure.core.text import brief, parse_json
+from perdure.core.validation import MAX_VALUE_BYTES, too_large
 
 _SOURCES = "JSON, @FILE, or - for standard input."
 

@@ -2,13 +2,13 @@
 
 from rich.text import Text
 
-from perdure._doctor import examine
-from perdure._settings import load_settings
-from perdure._temporal.connection import configured_target
-from perdure._text import printable
+from perdure.cli.output.screen import Screen
 from perdure.cli.process import Exit
-from perdure.cli.screen import Screen
-from perdure.graphs.project import Project
+from perdure.control.doctor import examine
+from perdure.core.settings import load_settings
+from perdure.core.text import printable
+from perdure.engine.loader.project import Project
+from perdure.temporal.connection import configured_target
 
 _MARKS = {"ok": ("✓", "green"), "warning": ("!", "yellow"), "failed": ("✗", "red")}
 

@@ -7,22 +7,22 @@ from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass
 from typing import Any
 
-from perdure._backend import Backend
-from perdure._errors import Refused
-from perdure._settings import load_settings
-from perdure._status import State
-from perdure._temporal.connection import configured_target
-from perdure.approvals import signing
-from perdure.cli import reports
-from perdure.cli.following import follow, own_worker, show, unless
+from perdure.cli.output import reports
+from perdure.cli.output.follow import follow, own_worker, show, unless
+from perdure.cli.output.screen import Screen
 from perdure.cli.process import Exit
-from perdure.cli.screen import Screen
 from perdure.client import Client, Thread
-from perdure.graphs.project import Project
-from perdure.graphs.targets import Target, find_config, resolve
-from perdure.storage import threads
-from perdure.storage.requests import checked_name
-from perdure.storage.threads import ThreadRecord
+from perdure.control.backend import Backend
+from perdure.core.codec import signing
+from perdure.core.errors import Refused
+from perdure.core.settings import load_settings
+from perdure.core.types.status import State
+from perdure.core.validation import checked_name
+from perdure.engine.loader.project import Project
+from perdure.engine.loader.targets import Target, find_config, resolve
+from perdure.storage.tables import threads
+from perdure.storage.tables.threads import ThreadRecord
+from perdure.temporal.connection import configured_target
 
 SHOWN_THREADS = 50
 STOP_SECONDS = 5

@@ -10,10 +10,10 @@ from contextlib import nullcontext, redirect_stdout, suppress
 from enum import IntEnum
 from typing import Any, NoReturn
 
-from perdure import _tracing
-from perdure._errors import PerdureError
-from perdure._status import State
-from perdure.cli.screen import Screen
+from perdure.cli.output.screen import Screen
+from perdure.core import tracing
+from perdure.core.errors import PerdureError
+from perdure.core.types.status import State
 
 SYNC_NODE_THREADS = 256
 """asyncio's own default would run only a handful of sync nodes at a time."""
@@ -59,7 +59,7 @@ def execute(
                 loop.run_until_complete(asyncio.wait([task]))
     if task.cancelled():
         sys.stdout.flush()
-        _tracing.flush()
+        tracing.flush()
         # A cancelled sync node's thread cannot be stopped, and must not run on beside its successor.
         os._exit(0 if is_worker else 128 + signals[0])
     try:

@@ -11,14 +11,14 @@ from contextlib import AsyncExitStack
 from typing import TYPE_CHECKING, Any
 from urllib.parse import quote
 
-from perdure._backend import Backend
-from perdure._errors import Refused
-from perdure._settings import Settings, load_settings
 from perdure.cli.flows import connect
+from perdure.cli.output.screen import Screen
 from perdure.cli.process import Exit
-from perdure.cli.screen import Screen
-from perdure.graphs.project import Project
-from perdure.graphs.targets import Target, resolve
+from perdure.control.backend import Backend
+from perdure.core.errors import Refused
+from perdure.core.settings import Settings, load_settings
+from perdure.engine.loader.project import Project
+from perdure.engine.loader.targets import Target, resolve
 
 if TYPE_CHECKING:
     from perdure.gateway.options import Options
@@ -128,7 +128,7 @@ class _Process(AsyncExitStack):
         return [graph.name for graph in graphs]
 
     def _open_metrics(self, port: int) -> None:
-        from perdure import _metrics
+        from perdure.control import metrics
 
         backend = self._backend
 
@@ -136,8 +136,8 @@ class _Process(AsyncExitStack):
             """It does not wait for the nodes' loop, which may be blocked in a worker that is well."""
             return bool(self._breaks) and all(asyncio.run(backend.health()).values())
 
-        metrics = _metrics.serving(backend.database, backend.settings.metrics_host, port, is_ready)
-        self._screen.note(f"Metrics     {self.enter_context(metrics)}")
+        serving = metrics.serving(backend.database, backend.settings.metrics_host, port, is_ready)
+        self._screen.note(f"Metrics     {self.enter_context(serving)}")
 
     async def open_gateway(self, listener: socket.socket, options: "Options") -> str:
         from perdure.gateway import server

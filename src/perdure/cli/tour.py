@@ -11,15 +11,15 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import TypeVar
 
-from perdure._backend import Backend
-from perdure._delivery import polling
-from perdure._errors import Unavailable
-from perdure._settings import load_settings
-from perdure._status import State
-from perdure.cli.following import login_name, read_line, unless
+from perdure.cli.output.follow import login_name, read_line, unless
+from perdure.cli.output.screen import Screen
 from perdure.cli.process import Exit
-from perdure.cli.screen import Screen
 from perdure.client import Client, Thread
+from perdure.control.backend import Backend
+from perdure.control.delivery import polling
+from perdure.core.errors import Unavailable
+from perdure.core.settings import load_settings
+from perdure.core.types.status import State
 from perdure.demo.desk import help_desk
 
 T = TypeVar("T")

@@ -8,18 +8,19 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from perdure._errors import Refused
-from perdure._findings import Replay
-from perdure._text import brief
-from perdure._travel import replay_record
-from perdure.cli import flows, lanes
+from perdure.cli import flows
+from perdure.cli.output import lanes
+from perdure.cli.output.screen import Screen
 from perdure.cli.process import Exit
-from perdure.cli.screen import Screen
-from perdure.graphs.project import Project
-from perdure.graphs.targets import Target, resolve
+from perdure.control.forks import replay_record
+from perdure.core.errors import Refused
+from perdure.core.text import brief
+from perdure.core.types.replay import Replay
+from perdure.engine.loader.project import Project
+from perdure.engine.loader.targets import Target, resolve
 from perdure.replay import page, wording
 from perdure.replay.record import read_file
-from perdure.storage import threads
+from perdure.storage.tables import threads
 
 
 async def history(screen: Screen, thread_id: str, at: str | None) -> int:

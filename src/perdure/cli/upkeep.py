@@ -10,15 +10,15 @@ from typing import Any
 
 from rich.text import Text
 
-from perdure._durations import in_words
-from perdure._errors import Refused
-from perdure._migration import Finding, Migration
-from perdure._text import counted
-from perdure._upkeep import Upkeep
 from perdure.cli.flows import connect, only
+from perdure.cli.output.screen import Screen
 from perdure.cli.process import Exit
-from perdure.cli.screen import Screen
-from perdure.graphs.targets import load_reference, resolve
+from perdure.control.upgrades import Upkeep
+from perdure.core.durations import in_words
+from perdure.core.errors import Refused
+from perdure.core.text import counted
+from perdure.core.types.migration import Finding, Migration
+from perdure.engine.loader.targets import load_reference, resolve
 
 _COLOURS = {"breaks": "red", "refused": "red", "skips": "yellow", "migrated": "green"}
 

@@ -11,13 +11,13 @@ from typing import Any, TypeVar, overload
 
 from pydantic import TypeAdapter
 
-from perdure._approval import Approval
-from perdure._digest import digest
-from perdure._errors import Refused
+from perdure.core.codec.digest import digest
+from perdure.core.errors import Refused
+from perdure.core.types.approval import Approval
+from perdure.core.types.declaration import DEADLINE_SECONDS, SETTLE_SECONDS, Declaration
 from perdure.effects import registry
-from perdure.effects.declaration import DEADLINE_SECONDS, SETTLE_SECONDS, Declaration
-from perdure.effects.performing import Call, aperform, perform
-from perdure.effects.scope import Scope, being, here
+from perdure.effects.call import Call, aperform, perform
+from perdure.tasks.context import Scope, being, here
 
 F = TypeVar("F", bound=Callable[..., Any])
 

@@ -3,9 +3,9 @@
 import importlib
 from contextlib import suppress
 
-from perdure.effects.declaration import Declaration
-from perdure.effects.scope import Attempt
-from perdure.storage.ledger import Entry
+from perdure.core.types.declaration import Declaration
+from perdure.storage.tables.ledger import Entry
+from perdure.tasks.context import Attempt
 
 _declared: dict[tuple[str, str | None], Declaration] = {}
 

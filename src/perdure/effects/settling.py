@@ -4,14 +4,14 @@ import dataclasses
 from collections import Counter
 from contextlib import suppress
 
-from perdure._errors import NotDone
-from perdure._halts import Hold, Wait
+from perdure.core.errors import NotDone
+from perdure.core.task_exits import Hold, Wait
 from perdure.effects import registry
-from perdure.effects.reconciling import reconcile
-from perdure.effects.scope import Attempt
-from perdure.storage import ledger
+from perdure.effects.lookup import reconcile
 from perdure.storage.database import Session
-from perdure.storage.ledger import Entry, Phase
+from perdure.storage.tables import ledger
+from perdure.storage.tables.ledger import Entry, Phase
+from perdure.tasks.context import Attempt
 
 
 def settle(attempt: Attempt) -> Wait | None:

@@ -14,18 +14,18 @@ from starlette.middleware.cors import CORSMiddleware
 from starlette.responses import FileResponse
 from starlette.staticfiles import StaticFiles
 
-from perdure._errors import PerdureError, Refused
-from perdure._settings import Settings, load_settings
 from perdure.client import Client
+from perdure.core.errors import PerdureError, Refused
+from perdure.core.settings import Settings, load_settings
 from perdure.gateway.agui import route
-from perdure.gateway.callers import Authenticate
+from perdure.gateway.auth.callers import Authenticate
+from perdure.gateway.auth.guard import CONSOLE_FILES, Guard
+from perdure.gateway.auth.sign_in import Doorkeeper
 from perdure.gateway.context import Connection
-from perdure.gateway.guard import CONSOLE_FILES, Guard
 from perdure.gateway.options import Options, checked_origin, read_options
 from perdure.gateway.replies import failure
-from perdure.gateway.routes import deciding, health, listing, metrics, reading, steering
-from perdure.gateway.routes.bodies import Problem
-from perdure.gateway.signing_in import Doorkeeper
+from perdure.gateway.rest import answers, health, lists, metrics, reads, requests
+from perdure.gateway.rest.bodies import Problem
 
 _CONSOLE = Path(__file__).parent / "console"
 
@@ -87,7 +87,7 @@ def assemble(settings: Settings, options: Options, client: Client | None) -> Fas
         dependencies=[Security(HTTPBearer(auto_error=False))],
         responses={"4XX": {"model": Problem}, 503: {"model": Problem}},
     )
-    for module in (listing, reading, deciding, steering):
+    for module in (lists, reads, answers, requests):
         closed.include_router(module.router, prefix="/api")
     closed.include_router(route.router)
     closed.include_router(metrics.router)

@@ -7,17 +7,17 @@ from urllib.parse import unquote
 
 from fastapi import Depends, HTTPException, Path, Request
 
-from perdure._backend import Backend
-from perdure._errors import Unknown
-from perdure._settings import Settings
-from perdure._temporal.connection import configured_target
 from perdure.client import Client, Thread
-from perdure.gateway import callers
-from perdure.gateway.callers import Caller
-from perdure.storage import threads
-from perdure.storage.requests import Request as Start
-from perdure.storage.requests import checked_name
-from perdure.storage.threads import ThreadRecord
+from perdure.control.backend import Backend
+from perdure.core.errors import Unknown
+from perdure.core.settings import Settings
+from perdure.core.validation import Request as Start
+from perdure.core.validation import checked_name
+from perdure.gateway.auth import callers
+from perdure.gateway.auth.callers import Caller
+from perdure.storage.tables import threads
+from perdure.storage.tables.threads import ThreadRecord
+from perdure.temporal.connection import configured_target
 
 IDENTITY = "langgraph_auth_user_id"
 """The configurable key in which nodes find the thread's owner, as they do on LangGraph's own server."""

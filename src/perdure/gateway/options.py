@@ -10,11 +10,11 @@ from urllib.parse import urlsplit
 
 from pydantic import AfterValidator, ConfigDict, Field, model_validator
 
-from perdure._errors import Refused
-from perdure._settings import Settings
-from perdure._toml import Table, read_toml
-from perdure.gateway.callers import OPERATOR, Authenticate, Caller
-from perdure.graphs.targets import find_config, load_reference
+from perdure.core.errors import Refused
+from perdure.core.settings import Settings
+from perdure.core.toml import Table, read_toml
+from perdure.engine.loader.targets import find_config, load_reference
+from perdure.gateway.auth.callers import OPERATOR, Authenticate, Caller
 
 MIN_TOKEN_LENGTH = 16
 """For a gateway that other machines can reach."""

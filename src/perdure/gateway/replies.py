@@ -13,8 +13,8 @@ from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.responses import Response
 
-from perdure._errors import Invalid, PerdureError, Unavailable, Unknown
-from perdure._text import brief, to_json
+from perdure.core.errors import Invalid, PerdureError, Unavailable, Unknown
+from perdure.core.text import brief, to_json
 
 logger = logging.getLogger("perdure")
 

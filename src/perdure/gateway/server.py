@@ -13,13 +13,13 @@ from typing import Any
 import uvicorn
 from sse_starlette.sse import AppStatus
 
-from perdure._backend import Backend
-from perdure._errors import Refused
-from perdure._settings import Settings
-from perdure._temporal.connection import Target
 from perdure.client import Client
+from perdure.control.backend import Backend
+from perdure.core.errors import Refused
+from perdure.core.settings import Settings
 from perdure.gateway.app import assemble
 from perdure.gateway.options import MIN_TOKEN_LENGTH, Options
+from perdure.temporal.connection import Target
 
 
 def listen(host: str, port: int, options: Options) -> socket.socket:

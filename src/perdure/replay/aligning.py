@@ -6,13 +6,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from perdure._findings import Change, Step
-from perdure._messages import BUDGET_PREFIX, WAIT_PREFIX
+from perdure.core.codec import views
+from perdure.core.messages import BUDGET_PREFIX, WAIT_PREFIX
+from perdure.core.types.replay import Change, Step
 from perdure.replay.events import Event
 from perdure.replay.record import Record
-from perdure.replay.timeline import Timeline, awaited, is_input, tasks_from
-from perdure.storage import views
-from perdure.storage.records import Saved
+from perdure.storage.langgraph.records import Saved
+from perdure.threads.history import Timeline, awaited, is_input, tasks_from
 
 
 @dataclass

@@ -11,15 +11,16 @@ from google.protobuf.message import DecodeError
 from langgraph.store.base import BaseStore
 from temporalio.api.history.v1 import History
 
-from perdure._errors import BadValue, Refused
-from perdure._findings import Divergence, Mechanism, Replay
-from perdure._text import counted
-from perdure.effects.declaration import Declaration
-from perdure.effects.rules import Rules
-from perdure.graphs import credentials
-from perdure.graphs.confining import ConfinedStore
-from perdure.graphs.inputs import Graph
-from perdure.graphs.served import ServedGraph, config_for
+from perdure.core.codec.decoding import decode
+from perdure.core.errors import BadValue, Refused
+from perdure.core.text import counted
+from perdure.core.types.declaration import Declaration
+from perdure.core.types.replay import Divergence, Mechanism, Replay
+from perdure.core.types.rules import Rules
+from perdure.core.validation import Options
+from perdure.engine.loader import credentials
+from perdure.engine.loader.served import ServedGraph, config_for
+from perdure.engine.pregel.inputs import Graph
 from perdure.replay import temporal
 from perdure.replay.aligning import Describer, Row, align
 from perdure.replay.events import Event, read_events
@@ -27,10 +28,9 @@ from perdure.replay.rebuilding import CheckpointReplay, Differs
 from perdure.replay.record import Record
 from perdure.replay.scratch import ScratchCheckpoints, ScratchShelf, ScratchStore
 from perdure.replay.stage import Stage
-from perdure.replay.timeline import Timeline
 from perdure.storage.artifacts import Shelf
-from perdure.storage.decoding import decode
-from perdure.storage.requests import Options
+from perdure.tasks.store import ConfinedStore
+from perdure.threads.history import Timeline
 from perdure.workflows import PerdureThread
 
 EXECUTE_WARNING = (

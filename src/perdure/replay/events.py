@@ -8,7 +8,7 @@ from typing import Any
 
 from temporalio.api.history.v1 import History, HistoryEvent
 
-from perdure._text import brief
+from perdure.core.text import brief
 
 _PLAINLY = {"next": "done", "completed": "done", "stopped": "stopped to wait", "again": "to run again"}
 

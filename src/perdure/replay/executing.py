@@ -2,16 +2,16 @@
 
 from typing import Any
 
-from perdure._halts import Obstacle
-from perdure._text import brief, readable
-from perdure.graphs import internals
-from perdure.graphs.inputs import describe
-from perdure.graphs.internals import TaskReport
-from perdure.graphs.referee import Referee
+from perdure.core.task_exits import Obstacle
+from perdure.core.text import brief, readable
+from perdure.engine import pregel
+from perdure.engine.pregel import TaskReport
+from perdure.engine.pregel.inputs import describe
+from perdure.engine.pregel.saved_answers import Referee
 from perdure.replay.rehearsal import questions_at
 from perdure.replay.scratch import restored
 from perdure.replay.stage import Stage
-from perdure.storage.records import TURN, Saved
+from perdure.storage.langgraph.records import TURN, Saved
 
 
 class Executor:
@@ -25,10 +25,10 @@ class Executor:
         stage, asked = self._stage, questions_at(self._stage.record, parent.id)
         stage.saver.rewind(parent.id)
         saved = restored(stage.record.thread, parent, with_writes=False)
-        saved.metadata.update({k: v for k, v in child.metadata.items() if k == internals.LAST_STEP})  # type: ignore[typeddict-item]
+        saved.metadata.update({k: v for k, v in child.metadata.items() if k == pregel.LAST_STEP})  # type: ignore[typeddict-item]
         attempt = stage.attempt(parent.metadata.get(TURN, 1))
         attempt.answers = asked.answers
-        entry = internals.Entry(
+        entry = pregel.Entry(
             graph=stage.graph.copy({"cache": None}),
             attempt=attempt,
             checkpoints=stage.saver,
@@ -44,11 +44,11 @@ class Executor:
             afresh=False,
             write_custom=lambda value: None,
         )
-        async with internals.open_loop(entry) as loop:
+        async with pregel.open_loop(entry) as loop:
             loop.restore_untracked({} if asked.answers else self._untracked, {})
             troubles = {task.id: _trouble(await loop.run(task)) for task in loop.due}
-            self.nodes_run += sum(not internals.is_entry_task(task) for task in loop.due)
-            if internals.untracked_fields(stage.graph) and not any(troubles.values()):
+            self.nodes_run += sum(not pregel.is_entry_task(task) for task in loop.due)
+            if pregel.untracked_fields(stage.graph) and not any(troubles.values()):
                 loop.close_step()
                 self._untracked = loop.untracked_state()
         return {id: trouble for id, trouble in troubles.items() if trouble}

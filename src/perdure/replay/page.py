@@ -4,10 +4,10 @@ import html
 from importlib.resources import files
 from typing import Any
 
-from perdure._findings import Change, Divergence, Mechanism, Replay, Step
-from perdure._text import printable
+from perdure.core.text import printable
+from perdure.core.types.replay import Change, Divergence, Mechanism, Replay, Step
 from perdure.replay import wording
-from perdure.replay.timeline import path_of
+from perdure.threads.history import path_of
 
 _POLICY = "default-src 'none'; style-src 'unsafe-inline'"
 _WIDTH = 2000

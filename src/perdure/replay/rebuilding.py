@@ -8,23 +8,23 @@ from typing import Any
 from langgraph.errors import GraphBubbleUp
 from langgraph.pregel import Pregel
 
-from perdure._errors import BadValue
-from perdure._findings import Change
-from perdure._halts import Halt
-from perdure.effects.scope import Here, Scope, being
-from perdure.graphs import internals
-from perdure.graphs.inputs import Graph, describe
-from perdure.graphs.outline import Outline
-from perdure.graphs.renames import BRANCH
-from perdure.graphs.signature import Signature
-from perdure.replay.diffs import differences
+from perdure.core.codec import views
+from perdure.core.codec.encoding import encode
+from perdure.core.errors import BadValue
+from perdure.core.renames import BRANCH
+from perdure.core.task_exits import Halt
+from perdure.core.types.graph_version import Outline
+from perdure.core.types.replay import Change
+from perdure.engine import pregel
+from perdure.engine.pregel.inputs import Graph, describe
+from perdure.engine.versions.code_hash import Signature
 from perdure.replay.executing import Executor
 from perdure.replay.scratch import restored
 from perdure.replay.stage import Stage
-from perdure.replay.timeline import SENDS, START, Timeline, awaited, is_input, is_state, tasks_from
-from perdure.storage import views
-from perdure.storage.encoding import encode
-from perdure.storage.records import CONTROL, Saved
+from perdure.storage.langgraph.records import CONTROL, Saved
+from perdure.tasks.context import Here, Scope, being
+from perdure.threads.diffs import differences
+from perdure.threads.history import SENDS, START, Timeline, awaited, is_input, is_state, tasks_from
 
 _Output = Sequence[tuple[str, bytes]]
 
@@ -38,7 +38,7 @@ class Differs(Exception):
 
 @dataclass(frozen=True)
 class _Line:
-    rebuilder: internals.Rebuilder
+    rebuilder: pregel.Rebuilder
     outline: Outline | None
     """As recorded."""
 
@@ -129,9 +129,9 @@ class CheckpointReplay:
             raise Differs("Its parent and the recorded writes lead to other tasks.", diff)
         return note
 
-    def _require_result(self, rebuilder: internals.Rebuilder, last: Saved) -> None:
+    def _require_result(self, rebuilder: pregel.Rebuilder, last: Saved) -> None:
         result = self._stage.record.result
-        if last.namespace or result is None or internals.untracked_fields(rebuilder.graph):
+        if last.namespace or result is None or pregel.untracked_fields(rebuilder.graph):
             return
         recorded, output = views.comparable(result), rebuilder.output()
         if last.finished:
@@ -169,7 +169,7 @@ class CheckpointReplay:
         self, line: _Line, parent: Saved, tasks: Mapping[str, Any], outputs: Mapping[str, Any]
     ) -> None:
         graph = line.rebuilder.graph
-        if not hasattr(graph, "builder") or internals.untracked_fields(graph):
+        if not hasattr(graph, "builder") or pregel.untracked_fields(graph):
             return  # a router may read a value that no checkpoint has
         failed = {write.task for write in parent.writes if write.channel == "__error_source_node__"}
         for id, task in tasks.items():
@@ -211,11 +211,11 @@ class CheckpointReplay:
     def _line(self, saved: Saved) -> _Line | None:
         if saved.namespace not in self._lines:
             stage, (graph, outline) = self._stage, self._find(saved)
-            context = internals.coerce_context(stage.graph, stage.context)
+            context = pregel.coerce_context(stage.graph, stage.context)
             rebuilder = (
                 None
                 if graph is None
-                else internals.Rebuilder(graph, stage.config, context, stage.store, stage.saver)
+                else pregel.Rebuilder(graph, stage.config, context, stage.store, stage.saver)
             )
             self._lines[saved.namespace] = _Line(rebuilder, outline) if rebuilder else None
         return self._lines[saved.namespace]

@@ -13,15 +13,17 @@ from pathlib import Path
 
 from pydantic import ValidationError
 
-from perdure._digest import digest
-from perdure._errors import Refused
-from perdure._status import State
-from perdure._text import brief
-from perdure.graphs import outline
-from perdure.graphs.outline import Outline
-from perdure.storage import orders, records, threads
+from perdure.core.codec.digest import digest
+from perdure.core.errors import Refused
+from perdure.core.text import brief
+from perdure.core.types import graph_version
+from perdure.core.types.graph_version import Outline
+from perdure.core.types.status import State
 from perdure.storage.database import Session
-from perdure.storage.records import Saved, Stored
+from perdure.storage.langgraph import records
+from perdure.storage.langgraph.records import Saved, Stored
+from perdure.storage.tables import requests as request_table
+from perdure.storage.tables import threads
 
 FORMAT, VERSION = "perdure-export", 1
 MAX_BYTES = 2**31
@@ -89,7 +91,7 @@ def read_record(session: Session, thread_id: str) -> Record:
     result = session.row("SELECT value FROM perdure_values WHERE thread_id = ? AND name = 'result'", named)
     checkpoints, given = (
         records.read(session, thread_id),
-        orders.select(session, thread_id, "verdict IS NOT NULL"),
+        request_table.select(session, thread_id, "verdict IS NOT NULL"),
     )
     answers = {
         row["id"]: row for row in session.rows("SELECT * FROM perdure_answers WHERE thread_id = ?", named)
@@ -105,7 +107,7 @@ def read_record(session: Session, thread_id: str) -> Record:
         fork_salt=thread.fork_salt,
         forked_at=thread.forked_at,
         floor=thread.replay_floor,
-        outline=outline.load(session, thread.version),
+        outline=graph_version.load(session, thread.version),
         checkpoints=checkpoints,
         questions=[
             Asked(

@@ -6,19 +6,19 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, TypeVar, cast
 
-from perdure._digest import digest
-from perdure._errors import NotDone, Rejected
-from perdure._halts import Obstacle
-from perdure._text import brief, readable
-from perdure.effects.declaration import Declaration, Done
-from perdure.effects.metering import Meter
-from perdure.effects.rules import Rules
-from perdure.effects.scope import Attempt, Scope
+from perdure.core.codec.decoding import decode
+from perdure.core.codec.digest import digest
+from perdure.core.errors import NotDone, Rejected
+from perdure.core.task_exits import Obstacle
+from perdure.core.text import brief, readable
+from perdure.core.types.declaration import Declaration, Done
+from perdure.core.types.rules import Rules
 from perdure.replay.record import Called, Record
 from perdure.storage.artifacts import Shelf
 from perdure.storage.database import Session
-from perdure.storage.decoding import decode
-from perdure.storage.questions import Question, StepQuestions, langgraph_id
+from perdure.storage.tables.interrupts import Question, StepQuestions, langgraph_id
+from perdure.tasks.context import Attempt, Scope
+from perdure.tasks.meter import Meter
 
 T = TypeVar("T")
 

@@ -11,12 +11,12 @@ from langgraph.checkpoint.base import BaseCheckpointSaver, Checkpoint, Checkpoin
 from langgraph.store.base import BaseStore, GetOp, ListNamespacesOp, Op, PutOp, Result, SearchOp
 from langgraph.store.memory import InMemoryStore
 
-from perdure._errors import BadValue
+from perdure.core.codec.decoding import decode
+from perdure.core.codec.encoding import encode
+from perdure.core.errors import BadValue
 from perdure.storage.artifacts import Shelf
-from perdure.storage.checkpoints import Checkpoints
-from perdure.storage.decoding import decode
-from perdure.storage.encoding import encode
-from perdure.storage.records import CONTROL, Saved
+from perdure.storage.langgraph.checkpoints import Checkpoints
+from perdure.storage.langgraph.records import CONTROL, Saved
 
 
 def restored(thread_id: str, saved: Saved, *, with_writes: bool = True) -> CheckpointTuple:

@@ -6,8 +6,8 @@ from typing import Any
 from langchain_core.runnables import RunnableConfig
 from langgraph.store.base import BaseStore
 
-from perdure.effects.rules import Rules
-from perdure.graphs.inputs import Graph
+from perdure.core.types.rules import Rules
+from perdure.engine.pregel.inputs import Graph
 from perdure.replay.record import Record
 from perdure.replay.rehearsal import Rehearsal
 from perdure.replay.scratch import ScratchCheckpoints

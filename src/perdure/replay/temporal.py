@@ -18,11 +18,11 @@ from temporalio.worker import (
     WorkflowOutboundInterceptor,
 )
 
-from perdure._cipher import Cipher
-from perdure._errors import Unavailable
-from perdure._temporal.connection import runtime
-from perdure._temporal.converter import converter, unsealed
-from perdure._text import brief
+from perdure.core.codec.cipher import Cipher
+from perdure.core.errors import Unavailable
+from perdure.core.text import brief
+from perdure.temporal.connection import runtime
+from perdure.temporal.converter import converter, unsealed
 
 
 @dataclass(frozen=True)

@@ -4,9 +4,9 @@ from collections import Counter
 from collections.abc import Iterable
 from typing import Any
 
-from perdure._findings import Change, Replay, Step
-from perdure._text import brief, counted, readable
-from perdure.replay.timeline import START, path_of
+from perdure.core.text import brief, counted, readable
+from perdure.core.types.replay import Change, Replay, Step
+from perdure.threads.history import START, path_of
 
 
 def verdict(replay: Replay) -> str:

@@ -14,8 +14,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import BinaryIO
 
-from perdure._cipher import Cipher
-from perdure._errors import BadValue, Unavailable
+from perdure.core.codec.cipher import Cipher
+from perdure.core.errors import BadValue, Unavailable
 
 _CHUNK = 2**20
 UNOWNED = "unowned"

@@ -3,10 +3,10 @@
 import json
 from collections.abc import Callable
 
-from perdure._messages import APPROVAL_PREFIX, is_interrupt
-from perdure._status import ENDED
-from perdure.storage import audiences, events, labels, questions
+from perdure.core.messages import APPROVAL_PREFIX, is_interrupt
+from perdure.core.types.status import ENDED
 from perdure.storage.database import Session
+from perdure.storage.tables import audiences, events, interrupts, labels
 
 
 def _begin_logs(session: Session) -> None:
@@ -15,12 +15,12 @@ def _begin_logs(session: Session) -> None:
         sql = "SELECT id, options, state, reason, turn FROM perdure_threads WHERE id = ?"
         row = session.rows(sql, [each["id"]])[0]
         labels.attach(session, row["id"], labels.metadata(row["options"]))
-        asked = [q for q in questions.unanswered(session, row["id"]) if is_interrupt(q.id)]
+        asked = [q for q in interrupts.unanswered(session, row["id"]) if is_interrupt(q.id)]
         for question in asked:
             if question.id.startswith(APPROVAL_PREFIX):
                 audience = audiences.of_policy(json.loads(question.value_json)["policy"])
-                questions.change(session, row["id"], question.id, audience=audience)
-            questions.tell(session, row["id"], question.id)
+                interrupts.change(session, row["id"], question.id, audience=audience)
+            interrupts.tell(session, row["id"], question.id)
         status = {name: row[name] for name in ("state", "reason", "turn")}
         ids = [] if row["state"] in ENDED else [question.id for question in asked]
         events.add(session, row["id"], events.STATUS, **status, questions=ids)

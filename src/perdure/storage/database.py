@@ -14,8 +14,8 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Protocol, TypeVar
 
-from perdure._cipher import MARK, Cipher
-from perdure._errors import Unavailable
+from perdure.core.codec.cipher import MARK, Cipher
+from perdure.core.errors import Unavailable
 
 if TYPE_CHECKING:
     from langgraph.checkpoint.base import BaseCheckpointSaver

@@ -10,8 +10,8 @@ from psycopg.conninfo import conninfo_to_dict
 from psycopg.rows import DictRow, dict_row
 from psycopg_pool import ConnectionPool
 
-from perdure._errors import Refused, Unavailable
-from perdure._text import brief
+from perdure.core.errors import Refused, Unavailable
+from perdure.core.text import brief
 from perdure.storage.database import Database, News, Row, Session
 from perdure.storage.pipeline import Pipeline, Statement
 
@@ -224,7 +224,7 @@ class _Session(Session):
                 time.sleep(0.05)
 
     def saver(self, serde: "SerializerProtocol") -> "BaseCheckpointSaver[str]":
-        from perdure.storage.pipelined_saver import PipelinedSaver
+        from perdure.storage.langgraph.pipelined_saver import PipelinedSaver
 
         return PipelinedSaver(self._connection, self._pipeline, serde)
 

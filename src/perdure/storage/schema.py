@@ -5,12 +5,13 @@ from importlib.resources import files
 from importlib.resources.abc import Traversable
 from pathlib import Path
 
-from perdure._cipher import cipher_for, missing_key
-from perdure._errors import PerdureError, Refused, Unavailable
-from perdure._settings import Settings
-from perdure._text import brief
-from perdure.storage import backfills, facts
+from perdure.core.codec.cipher import cipher_for, missing_key
+from perdure.core.errors import PerdureError, Refused, Unavailable
+from perdure.core.settings import Settings
+from perdure.core.text import brief
+from perdure.storage import backfills
 from perdure.storage.database import Database, Session
+from perdure.storage.tables import facts
 
 
 def connect(settings: Settings) -> Database:

@@ -11,7 +11,7 @@ from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from perdure._errors import Unavailable
+from perdure.core.errors import Unavailable
 from perdure.storage.database import Database, News, Row, Session
 
 if TYPE_CHECKING:

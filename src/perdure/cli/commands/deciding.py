@@ -5,7 +5,6 @@ from typing import Annotated, Any
 
 import typer
 
-from perdure._errors import Refused
 from perdure.cli import flows
 from perdure.cli.app import app, go
 from perdure.cli.arguments import (
@@ -18,8 +17,9 @@ from perdure.cli.arguments import (
     Wait,
     read_json,
 )
-from perdure.cli.following import login_name
-from perdure.cli.screen import Screen
+from perdure.cli.output.follow import login_name
+from perdure.cli.output.screen import Screen
+from perdure.core.errors import Refused
 
 
 @app.command()

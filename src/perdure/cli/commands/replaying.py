@@ -8,8 +8,8 @@ import typer
 from perdure.cli import travel
 from perdure.cli.app import app, go
 from perdure.cli.arguments import AsJson, By, DryRun, Ignore, NewId, ThreadId, Wait, read_json
-from perdure.cli.following import login_name
-from perdure.cli.screen import Screen
+from perdure.cli.output.follow import login_name
+from perdure.cli.output.screen import Screen
 
 
 @app.command()

@@ -4,7 +4,7 @@ from typing import Annotated
 
 import typer
 
-from perdure.cli import flows, watching
+from perdure.cli import flows
 from perdure.cli.app import app, go
 from perdure.cli.arguments import (
     AsJson,
@@ -24,8 +24,9 @@ from perdure.cli.arguments import (
     Wait,
     read_json,
 )
-from perdure.cli.following import login_name
-from perdure.cli.screen import Screen
+from perdure.cli.output import events
+from perdure.cli.output.follow import login_name
+from perdure.cli.output.screen import Screen
 from perdure.cli.tour import tour
 
 
@@ -106,7 +107,7 @@ def watch(
     as_json: AsJson = False,
 ) -> None:
     """Show a thread's events, and then each as it happens."""
-    go(as_json, lambda screen: watching.watch(screen, id, after, follow))
+    go(as_json, lambda screen: events.watch(screen, id, after, follow))
 
 
 @app.command("list")

@@ -4,15 +4,15 @@ from typing import Annotated, Any
 
 import typer
 
-from perdure._errors import Refused
-from perdure._limits import Budget
-from perdure._status import State
 from perdure.cli import flows
 from perdure.cli.app import app, go
 from perdure.cli.arguments import AsJson, By, Input, Message, Reason, ThreadId, Wait, read_json
-from perdure.cli.following import login_name
-from perdure.cli.screen import Screen
+from perdure.cli.output.follow import login_name
+from perdure.cli.output.screen import Screen
 from perdure.client import Thread
+from perdure.core.errors import Refused
+from perdure.core.types.limits import Budget
+from perdure.core.types.status import State
 
 
 @app.command()

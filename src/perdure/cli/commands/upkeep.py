@@ -7,7 +7,7 @@ import typer
 from perdure.cli import diagnosis, upkeep
 from perdure.cli.app import app, go
 from perdure.cli.arguments import AsJson, By, DryRun, Ignore, Targets, ThreadId
-from perdure.cli.following import login_name
+from perdure.cli.output.follow import login_name
 
 
 @app.command()

@@ -5,20 +5,20 @@ from dataclasses import dataclass
 
 from ag_ui.core import ResumeEntry, RunAgentInput
 
-from perdure._digest import digest
-from perdure._errors import Invalid, Refused, Unknown
-from perdure._messages import is_interrupt
-from perdure._shape import Shape
-from perdure._status import ENDED, State
-from perdure._text import brief
-from perdure.gateway.agui import interrupts, runs
+from perdure.core.codec.digest import digest
+from perdure.core.errors import Invalid, Refused, Unknown
+from perdure.core.messages import is_interrupt
+from perdure.core.text import brief
+from perdure.core.types.shape import Shape
+from perdure.core.types.status import ENDED, State
+from perdure.core.validation import Request, checked_name
+from perdure.gateway.agui import resumes
 from perdure.gateway.agui.planning import Planner
-from perdure.gateway.agui.runs import Run
 from perdure.gateway.context import Reached, Visitor
-from perdure.storage import catalogue, events, questions, threads
 from perdure.storage.database import Session
-from perdure.storage.requests import Request, checked_name
-from perdure.storage.threads import Stage
+from perdure.storage.tables import agui_runs, catalogue, events, interrupts, threads
+from perdure.storage.tables.agui_runs import Run
+from perdure.storage.tables.threads import Stage
 
 
 class Declined(Refused):
@@ -46,7 +46,7 @@ class Actor:
                 f"Thread {thread_id!r} belongs to the graph {record.graph!r}. Use another threadId."
             )
         planner = Planner(self.request, await self._shape())
-        run = await database.read(lambda session: runs.find(session, thread_id, run_id))
+        run = await database.read(lambda session: agui_runs.find(session, thread_id, run_id))
         if run is None and is_rejoining:
             raise Unknown(f"Thread {thread_id!r} has no run {run_id!r} to rejoin. Leave out Last-Event-ID.")
         if run and run.asks != planner.asks and not is_rejoining:
@@ -69,7 +69,7 @@ class Actor:
             try:
                 run = await self._keep(await self._act(at, run))
             except Exception:
-                await database.write(lambda session: runs.forget(session, thread_id, run_id))
+                await database.write(lambda session: agui_runs.forget(session, thread_id, run_id))
                 raise
         return at, run
 
@@ -94,8 +94,8 @@ class Actor:
             return False
 
         def is_unclaimed(session: Session) -> bool:
-            return not runs.latest_turn(session, record.id) or bool(
-                runs.find(session, record.id, self.request.run_id)
+            return not agui_runs.latest_turn(session, record.id) or bool(
+                agui_runs.find(session, record.id, self.request.run_id)
             )
 
         return await self.visitor.client._database.read(is_unclaimed)
@@ -103,7 +103,7 @@ class Actor:
     async def _keep(self, run: Run) -> Run:
         def keep(session: Session) -> Run:
             thread = threads.get(session, self.request.thread_id, lock=True)
-            return runs.keep(session, thread.id, self.request.run_id, run)
+            return agui_runs.keep(session, thread.id, self.request.run_id, run)
 
         return await self.visitor.client._database.write(keep)
 
@@ -160,7 +160,7 @@ async def _resume(at: Reached, entry: ResumeEntry) -> str:
     """Returns done, expired, closed or unknown."""
     thread, name, is_cancelled = at.thread, at.caller.name, entry.status == "cancelled"
     status = await thread.status()
-    if entry.interrupt_id.startswith(interrupts.PAUSED):
+    if entry.interrupt_id.startswith(resumes.PAUSED):
         at.require_steering()
         told = await at.client._database.read(
             lambda session: events.latest(session, thread.id, events.STATUS)
@@ -168,24 +168,24 @@ async def _resume(at: Reached, entry: ResumeEntry) -> str:
         if (
             not told
             or status.state is not State.PAUSED
-            or entry.interrupt_id != f"{interrupts.PAUSED}{told.number}"
+            or entry.interrupt_id != f"{resumes.PAUSED}{told.number}"
         ):
             return "closed"  # so that it cannot lift a later pause
         await (thread.cancel(by=name) if is_cancelled else thread.resume(by=name))
         return "done"
 
     id = brief(entry.interrupt_id)
-    question = await at.client._database.read(lambda session: questions.find(session, thread.id, id))
+    question = await at.client._database.read(lambda session: interrupts.find(session, thread.id, id))
     if question is None or not is_interrupt(id):
         return "unknown"
     if is_cancelled and not any(each.id == id for each in status.interrupts):
         return "closed"
     if is_cancelled and question.expires_at is not None and question.expires_at <= time.time():
         return "expired"
-    if is_cancelled and not interrupts.is_verdict_on(question):
+    if is_cancelled and not resumes.is_verdict_on(question):
         at.require_steering()
         await thread.cancel(by=name, reason="Its question was dismissed")  # no value would be a true answer
     elif status.stopping != "cancel":
-        value = interrupts.as_answer(question, False if is_cancelled else entry.payload)
+        value = resumes.as_answer(question, False if is_cancelled else entry.payload)
         await thread.answer(id, value, by=name, roles=at.caller.roles)
     return "done"

@@ -5,8 +5,8 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
-from perdure._errors import Invalid
-from perdure._text import readable
+from perdure.core.errors import Invalid
+from perdure.core.text import readable
 
 Message = dict[str, Any]
 FIELD = "messages"

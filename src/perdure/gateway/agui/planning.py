@@ -6,16 +6,16 @@ from typing import Any
 
 from ag_ui.core import RunAgentInput
 
-from perdure._digest import digest
-from perdure._shape import Shape
-from perdure._text import brief
-from perdure.gateway.agui import messages, runs
+from perdure.core.codec.digest import digest
+from perdure.core.text import brief
+from perdure.core.types import graph_version
+from perdure.core.types.shape import Shape
+from perdure.gateway.agui import messages
 from perdure.gateway.agui.messages import FIELD, Message
-from perdure.gateway.agui.runs import Run
-from perdure.graphs import outline
-from perdure.storage import events, snapshots
 from perdure.storage.database import Session
-from perdure.storage.threads import ThreadRecord
+from perdure.storage.tables import agui_runs, events, snapshots
+from perdure.storage.tables.agui_runs import Run
+from perdure.storage.tables.threads import ThreadRecord
 
 _SPOKEN = ("user", "assistant", "tool", "system", "developer")
 
@@ -46,12 +46,12 @@ class Planner:
     def later(self, session: Session, thread: ThreadRecord, *, may_edit: bool) -> Run:
         """`may_edit`: a changed state alone is enough for a new turn."""
         head, closed = events.head(session, thread.id), events.last_step_closed(session, thread.id)
-        state, last = snapshots.at(session, thread.id, head), runs.latest_turn(session, thread.id)
+        state, last = snapshots.at(session, thread.id, head), agui_runs.latest_turn(session, thread.id)
         held = state[FIELD] if isinstance(state.get(FIELD), list) else []
         transcript = [messages.from_state(item, place) for place, item in enumerate(held)]
         on_its_way = last.messages if last and (closed <= last.after or not self._is_chat) else []
         new = self._new_messages(transcript, [*transcript, *(last.messages if last else ())])
-        edits = self._edits(state, outline.load(session, thread.version))
+        edits = self._edits(state, graph_version.load(session, thread.version))
 
         run = Run(self.asks, origin=closed, after=head)
         run.messages = [*on_its_way, *new] if self._is_chat else self._history
@@ -81,7 +81,7 @@ class Planner:
                 new.append(renamed if message["id"] in taken else message)
         return new
 
-    def _edits(self, state: Mapping[str, Any], known: outline.Outline | None) -> dict[str, Any]:
+    def _edits(self, state: Mapping[str, Any], known: graph_version.Outline | None) -> dict[str, Any]:
         """A reducer would add what is sent to what it has. So it gets only items added to its list."""
         edits = {}
         for name, value in self._state.items():

@@ -6,14 +6,15 @@ from typing import Annotated, Any
 from ag_ui.core import RunAgentInput, RunErrorEvent
 from fastapi import APIRouter, Header, Request, Response
 
-from perdure._errors import PerdureError
-from perdure._status import State
-from perdure.gateway import callers, replies
+from perdure.core.errors import PerdureError
+from perdure.core.types.status import State
+from perdure.gateway import replies
 from perdure.gateway.agui.acting import Actor, Declined
 from perdure.gateway.agui.planning import forwarded
 from perdure.gateway.agui.streaming import Numbering, Stream, started
+from perdure.gateway.auth import callers
 from perdure.gateway.context import Anyone, in_path
-from perdure.gateway.routes.reading import EVENT_STREAM
+from perdure.gateway.rest.reads import EVENT_STREAM
 
 router = APIRouter(tags=["AG-UI"])
 

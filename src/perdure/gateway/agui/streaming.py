@@ -7,15 +7,15 @@ from typing import Any
 
 from ag_ui import core as ui
 
-from perdure._errors import Unknown
-from perdure._status import Event, State
-from perdure.gateway.agui import interrupts, messages
-from perdure.gateway.agui.runs import Run
+from perdure.core.errors import Unknown
+from perdure.core.types.status import Event, State
+from perdure.gateway.agui import messages, resumes
 from perdure.gateway.agui.translating import Translator
 from perdure.gateway.context import Reached
 from perdure.gateway.replies import frame
-from perdure.storage import events, questions, snapshots, threads
 from perdure.storage.database import Session
+from perdure.storage.tables import events, interrupts, snapshots, threads
+from perdure.storage.tables.agui_runs import Run
 
 _OPENERS = {
     "RUN_STARTED": "runId",
@@ -119,12 +119,12 @@ class Stream:
             if isinstance(result, dict) and translator.has_messages:
                 result = {name: value for name, value in result.items() if name != messages.FIELD} or None
         else:
-            asked = (questions.find(session, thread_id, id) for id in status.data["questions"])
-            listed = [interrupts.as_interrupt(each, transcript) for each in asked if each]
+            asked = (interrupts.find(session, thread_id, id) for id in status.data["questions"])
+            listed = [resumes.as_interrupt(each, transcript) for each in asked if each]
             if state == State.PAUSED:
                 listed.append(
                     ui.Interrupt(
-                        id=f"{interrupts.PAUSED}{status.number}", reason="perdure:paused", message=reason
+                        id=f"{resumes.PAUSED}{status.number}", reason="perdure:paused", message=reason
                     )
                 )
             outcome = ui.RunFinishedInterruptOutcome(interrupts=listed)

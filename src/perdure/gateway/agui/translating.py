@@ -5,12 +5,12 @@ from typing import Any
 
 from ag_ui import core as ui
 
-from perdure._status import ENDED, Event
+from perdure.core.types.status import ENDED, Event
 from perdure.gateway.agui import messages
 from perdure.gateway.agui.messages import FIELD
-from perdure.gateway.agui.runs import Run
 from perdure.gateway.agui.transcript import Events, Transcript
-from perdure.storage import events, snapshots
+from perdure.storage.tables import events, snapshots
+from perdure.storage.tables.agui_runs import Run
 
 
 class Translator:

@@ -1,0 +1,137 @@
+"""The activities that keep the thread's row in step with its workflow."""
+
+import json
+from collections import deque
+from contextlib import suppress
+
+from temporalio import activity
+from temporalio.exceptions import ApplicationError
+
+from perdure.activities.payloads import read_start
+from perdure.core import messages as m
+from perdure.core.errors import Refused
+from perdure.core.settings import Settings
+from perdure.core.text import brief
+from perdure.core.types.status import ENDED, State
+from perdure.core.validation import Request
+from perdure.storage.database import Database, Session
+from perdure.storage.tables import requests as request_table
+from perdure.storage.tables import threads
+from perdure.storage.tables.requests import NewOrder
+from perdure.storage.tables.threads import Stage, ThreadRecord
+from perdure.threads import requests, runs, suspension
+
+MAX_SHOWN_BYTES = 4096
+"""A question or result over this size stays out of Temporal's history."""
+MAX_SHOWN_QUESTIONS = 100
+
+
+class Bookkeeping:
+    def __init__(self, database: Database, settings: Settings, latest: deque[str]) -> None:
+        self._database, self._settings = database, settings
+        self._latest = latest
+        """The threads that this worker last kept books for."""
+
+    @activity.defn(name=m.REGISTER)
+    async def register(self, request: m.Register) -> m.Registered:
+        def change(session: Session) -> m.Registered:
+            thread = _take_on(session, request, read_start(request, self._settings.signing_key))
+            lease = self._settings.lease_seconds
+            start = m.Start(
+                graph=thread.graph, execution=thread.execution, lease_seconds=lease, show_result=True
+            )
+            ended = (
+                _ending(session, thread.id, thread.state, thread.reason, True)
+                if thread.state in ENDED
+                else None
+            )
+            return m.Registered(start=start, ended=ended)
+
+        try:
+            return await self._database.write(change)
+        except Refused as refusal:
+            raise ApplicationError(brief(refusal.reason, 1000), type="Refused", non_retryable=True) from None
+
+    @activity.defn(name=m.PARK)
+    async def park(self, request: m.Park) -> m.Parked:
+        self._latest.append(request.execution.thread)
+        return await self._database.write(lambda session: _park(session, request))
+
+    @activity.defn(name=m.FINISH)
+    async def finish(self, request: m.Finish) -> m.Ended:
+        execution = request.execution
+        self._latest.append(execution.thread)
+
+        def change(session: Session) -> m.Ended:
+            runs.end(session, execution, request.state, request.reason)
+            if following := runs.following(session, execution):
+                return m.Ended(state=request.state, next=following)
+            thread = threads.find(session, execution.thread)
+            state = thread.state if thread and thread.execution == execution else request.state
+            return _ending(session, execution.thread, state, request.reason, request.show_result)
+
+        return await self._database.write(change)
+
+    @activity.defn(name=m.REJOIN)
+    async def rejoin(self, request: m.Rejoin) -> m.Ended:
+        """Resetting a thread that failed or was cancelled is a retry of it."""
+        run_id = activity.info().workflow_run_id
+
+        def change(session: Session) -> m.Ended:
+            thread = threads.get(session, request.execution.thread, lock=True)
+            if thread.state in ENDED and run_id not in threads.runs(session, thread.id):
+                with suppress(Refused):
+                    number = threads.next_execution(after=thread.execution.number + 1)
+                    thread = threads.reopen(session, thread.id, number, Stage.LAUNCHED)
+            if thread.state in ENDED:
+                return _ending(session, thread.id, thread.state, thread.reason, request.show_result)
+            return m.Ended(state=thread.state, next=thread.execution)
+
+        try:
+            return await self._database.write(change)
+        except Refused as refusal:
+            return m.Ended(state=State.FAILED, reason=refusal.reason)
+
+
+def _take_on(session: Session, request: m.Register, wanted: Request | NewOrder | None) -> ThreadRecord:
+    """A new thread, an order that gives an ended one more to do, or (None) a retry."""
+    thread_id, number = request.execution.thread, request.execution.number
+    if isinstance(wanted, Request):
+        return threads.register(session, wanted, request.task_queue, number, Stage.LAUNCHED)
+    if wanted is None:
+        return threads.reopen(session, thread_id, number, Stage.LAUNCHED)
+    threads.get(session, thread_id, lock=True)
+    request_table.submit(session, thread_id, wanted)
+    if refusal := requests.decide(session, thread_id, wanted.id, execution=number).refusal:
+        raise Refused(refusal)
+    threads.mark_launched(session, request.execution)
+    return threads.get(session, thread_id)
+
+
+def _park(session: Session, request: m.Park) -> m.Parked:
+    thread, awaited = threads.live(session, request.execution, lock=True), set(request.awaiting)
+    if thread is None:
+        return m.Parked(state=State.RUNNING, wake=True)  # the next activity will say why
+    state, reason, open_now = suspension.park(session, thread, awaited)
+    answered = tuple(sorted(awaited.difference(question.id for question in open_now)))
+    return m.Parked(
+        state=state,
+        reason=reason and brief(reason),
+        questions=tuple(
+            m.OpenQuestion(id=each.id, node=each.node, value=_if_small(each.value_json))
+            for each in open_now[:MAX_SHOWN_QUESTIONS]
+        ),
+        answered=answered,
+        wake=state is State.RUNNING and not answered,
+    )
+
+
+def _ending(session: Session, thread_id: str, state: State, reason: str | None, show_result: bool) -> m.Ended:
+    if state is State.COMPLETED and show_result:
+        result = _if_small(json.dumps(threads.read_json(session, thread_id, "result")))
+        return m.Ended(state=state, reason=reason, result=result or m.TOO_LARGE)
+    return m.Ended(state=state, reason=reason)
+
+
+def _if_small(text: str) -> str | None:
+    return text if len(text) <= MAX_SHOWN_BYTES else None

@@ -1,0 +1,66 @@
+"""The activity that hands a thread's notices to the user's hook and webhook."""
+
+import asyncio
+import logging
+from collections.abc import Callable
+from typing import Any
+
+from temporalio import activity
+
+from perdure.control.webhook import post
+from perdure.core import messages as m
+from perdure.core.callbacks import call_back
+from perdure.core.settings import Settings
+from perdure.core.text import brief
+from perdure.core.types.status import ENDED, Notice
+from perdure.storage.database import Database, Session
+from perdure.storage.tables import notices, threads
+
+logger = logging.getLogger("perdure")
+
+HOOK_SECONDS = 20
+
+
+class Notifying:
+    def __init__(
+        self,
+        database: Database,
+        settings: Settings,
+        hook: Callable[[Notice], Any] | None,
+        loop: asyncio.AbstractEventLoop,
+    ) -> None:
+        self._database, self._settings, self._hook, self._loop = database, settings, hook, loop
+
+    @activity.defn(name=m.NOTIFY)
+    async def notify(self, execution: m.Execution) -> m.Agenda:
+        """One try for each. The workflow's timer brings the next."""
+
+        def read(session: Session) -> list[Notice]:
+            thread = threads.find(session, execution.thread)
+            return (
+                notices.undelivered(session, thread.id, thread.graph, thread.state not in ENDED)
+                if thread
+                else []
+            )
+
+        failures = [await self._fails(notice) for notice in await self._database.write(read)]
+        return m.Agenda(has_notices=any(failures))
+
+    async def _fails(self, notice: Notice) -> bool:
+        activity.heartbeat()
+        url, secret, problem = self._settings.webhook_url, self._settings.webhook_secret, None
+        try:
+            if self._hook:
+                await asyncio.to_thread(call_back, self._hook, notice, self._loop, HOOK_SECONDS)
+        except Exception as error:
+            problem = f"the hook raised {brief(repr(error))}"
+        if url and secret:
+            problem = await post(url, secret, notice) or problem
+        if problem is None:
+            await self._database.write(lambda session: notices.delivered(session, notice.thread, notice.id))
+        else:
+            logger.warning(
+                "The %s notice of thread %r was not taken: %s.", notice.event, notice.thread, problem
+            )
+            await self._database.write(lambda session: notices.failed(session, notice, problem))
+        return problem is not None

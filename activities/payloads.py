@@ -1,0 +1,161 @@
+"""Reading the plain JSON that stock Temporal clients send."""
+
+import json
+from typing import Any
+
+from perdure.core.codec import signing
+from perdure.core.codec.secrets import redact
+from perdure.core.errors import Refused
+from perdure.core.messages import ANSWER_SIGNAL, PAUSE_PREFIX, RESUME_SIGNAL, Register, Signal
+from perdure.core.text import brief
+from perdure.core.validation import Request
+from perdure.storage.database import Session
+from perdure.storage.tables import requests as request_table
+from perdure.storage.tables.requests import NewOrder
+from perdure.storage.tables.threads import ThreadRecord
+from perdure.threads import answers, requests
+from perdure.threads.answers import Answer
+
+_START = '{"graph": "NAME", "input": {...}}'
+_START_OPTIONS = ("context", "config", "by", "budget", "deadline", "timers")
+_ANSWER = '{"interrupt_id": "ID", "value": ..., "by": "NAME"}'
+_REASON = '{"by": "NAME", "reason": "..."}', {"reason"}, ()
+_ORDERS: dict[str, tuple[str, set[str], tuple[str, ...]]] = {
+    **dict.fromkeys(["pause", "resume", "cancel", "wake", "compensate"], _REASON),
+    "update": ('{"values": {...}} or {"message": "..."}', {"values", "message"}, ()),
+    "send": (
+        '{"input": {...}, "request_id": "ID", "if_busy": "enqueue"}',
+        {"request_id", "if_busy"},
+        ("input",),
+    ),
+    "callback": ('{"name": "NAME", "value": ...}', {"value"}, ("name",)),
+    "budget": ('{"budget": {"tokens": 50000}, "agent": "NODE"}', {"agent"}, ("budget",)),
+    "deadline": ('{"deadline": "2h"}', set(), ("deadline",)),
+}
+"""For each: an example, the keys that it may have beside "by", and those that it must."""
+
+
+def read_start(request: Register, signing_key: str | None) -> Request | NewOrder | None:
+    """A thread to start, an order for one that has ended, or None to retry it."""
+    for_ended = {"send", "compensate", "retry"}
+    given = _object(request.body, "workflow's input", _START, {"graph", "input", *_START_OPTIONS, *for_ended})
+    if kinds := sorted(given.keys() & for_ended):
+        if len(given) > 1:
+            raise Refused(f"The workflow's input takes {kinds[0]!r} alone.")
+        if signing_key:
+            raise Refused(_needs_the_client(kinds[0]))
+        inner = json.dumps(given[kinds[0]])
+        return None if kinds == ["retry"] else _order(f"start-{request.id}", kinds[0], inner)
+    if "graph" not in given:
+        raise Refused(f"The workflow's input names no graph. Send {_START}.")
+    if signing_key and "by" in given:
+        raise Refused(
+            "With signed answers on, a start from Temporal cannot name its requester. Use `perdure start`."
+        )
+    return Request(
+        request.execution.thread, given["graph"], given.get("input", {}), *map(given.get, _START_OPTIONS)
+    )
+
+
+def is_order(session: Session, thread: ThreadRecord, signal: Signal) -> bool:
+    """A resume is an order if it lifts a pause or an obstacle, and an answer if it passes a breakpoint."""
+    if signal.name != RESUME_SIGNAL or _stored(signal.body, "answer_id"):
+        return signal.name not in (ANSWER_SIGNAL, RESUME_SIGNAL)
+    is_known = request_table.find(session, thread.id, _stored(signal.body, "order_id") or signal.id)
+    return bool(is_known or thread.stopping or thread.obstacle)
+
+
+def read_order(session: Session, thread_id: str, signal: Signal, signing_key: str | None) -> str:
+    """Record what the signal says, even if it is malformed. Returns the order's id."""
+    if (stored := _stored(signal.body, "order_id")) and request_table.find(session, thread_id, stored):
+        return stored
+    try:
+        if signing_key:
+            raise Refused(_needs_the_client(signal.name))
+        request_table.submit(session, thread_id, _order(signal.id, signal.name, signal.body))
+    except Refused as refusal:
+        request_table.submit(session, thread_id, NewOrder(signal.id, signal.name, None, None))
+        requests.decide(session, thread_id, signal.id, objection=refusal.reason)
+    return signal.id
+
+
+def read_answers(session: Session, thread_id: str, signal: Signal, signing_key: str | None) -> list[str]:
+    """Likewise. Returns the ids of its answers."""
+    try:
+        if (stored := _stored(signal.body, "answer_id")) and answers.exists(session, thread_id, stored):
+            return [stored]
+        sent = _resumes(signal) if signal.name == RESUME_SIGNAL else [_answer(signal)]
+    except Refused as refusal:
+        answers.submit(
+            session, thread_id, Answer(signal.id, "", redact(signal.body or ""), None), refusal.reason
+        )
+        return [signal.id]
+    unsigned = _unsigned(signing_key, thread_id, signal)
+    for answer in sent:
+        answers.submit(session, thread_id, answer, unsigned)
+    return [answer.id for answer in sent]
+
+
+def _order(id: str, kind: str, body: str | None) -> NewOrder:
+    example, optional, required = _ORDERS[kind]
+    given = _object(
+        "{}" if body in ("", "null") else body, f"{kind} signal", example, {"by", *optional, *required}
+    )
+    if missing := [key for key in required if key not in given]:
+        raise Refused(f"The {kind} signal needs {missing[0]!r}. Send {example}.")
+    by = given.pop("by", None)
+    return NewOrder(id, kind, given, by)
+
+
+def _needs_the_client(kind: str) -> str:
+    return f"With signed answers on, {kind!r} is taken only from Perdure's own client. Use `perdure {kind}`."
+
+
+def _unsigned(signing_key: str | None, thread_id: str, signal: Signal) -> str | None:
+    try:
+        if signing_key and signal.name == RESUME_SIGNAL:
+            return _needs_the_client(signal.name)
+        if signing_key:
+            signing.verify(signing_key, thread_id, json.loads(signal.body or "{}"))
+    except Refused as refusal:
+        return refusal.reason
+    return None
+
+
+def _stored(body: str | None, key: str) -> str | None:
+    """Perdure's own client stores an answer or an order first, and signals only its id."""
+    given = json.loads(body or "null")
+    stored = given.get(key) if isinstance(given, dict) else None
+    return brief(stored) if isinstance(stored, str) else None
+
+
+def _answer(signal: Signal) -> Answer:
+    given = _object(
+        signal.body,
+        "answer signal",
+        _ANSWER,
+        {"interrupt_id", "value", "by", "roles", "expires", "signature"},
+    )
+    if not isinstance(given.get("interrupt_id"), str) or "value" not in given:
+        raise Refused(f"The answer signal needs an interrupt_id and a value. Send {_ANSWER}.")
+    if given["interrupt_id"].startswith(PAUSE_PREFIX):
+        raise Refused("A breakpoint takes no answer. Send the resume signal.")
+    return Answer(signal.id, given["interrupt_id"], given["value"], given.get("by"), given.get("roles", ()))
+
+
+def _resumes(signal: Signal) -> list[Answer]:
+    given = (
+        {} if signal.body in ("", "null") else _object(signal.body, "resume signal", '{"by": "NAME"}', {"by"})
+    )
+    if not signal.pauses:
+        raise Refused("The thread was not paused at a breakpoint when the resume signal arrived.")
+    return [Answer(f"{signal.id}-{n}", pause, None, given.get("by")) for n, pause in enumerate(signal.pauses)]
+
+
+def _object(body: str | None, what: str, example: str, keys: set[str]) -> dict[str, Any]:
+    given = json.loads(body) if body else None
+    if not isinstance(given, dict):
+        raise Refused(f"The {what} must be one JSON object. Send {example}.")
+    if unknown := sorted(given.keys() - keys):
+        raise Refused(f"The {what} has the unknown key '{brief(unknown[0], 40)}'. Send {example}.")
+    return given

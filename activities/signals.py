@@ -1,0 +1,93 @@
+"""The activity that gives each signal, and each timer that fires, its verdict."""
+
+import asyncio
+from collections import deque
+
+from temporalio import activity
+
+from perdure.activities import payloads
+from perdure.activities.tasks import clock_lead
+from perdure.core import messages as m
+from perdure.core.errors import Refused
+from perdure.core.text import brief
+from perdure.core.types.status import ENDED, State
+from perdure.storage.database import Database, Session
+from perdure.storage.tables import interrupts, notices, threads
+from perdure.storage.tables import timers as timer_table
+from perdure.threads import answers, requests, runs, timers
+from perdure.threads.answers import Verdict
+from perdure.threads.authorizer import Authority
+
+_WAKING = ("pause", "resume", "update", "wake")
+
+
+class Judging:
+    def __init__(
+        self,
+        database: Database,
+        signing_key: str | None,
+        authority: Authority,
+        notify: bool,
+        latest: deque[str],
+    ) -> None:
+        self._database, self._key, self._authority = database, signing_key, authority
+        self._notify, self._latest = notify, latest
+
+    @activity.defn(name=m.DECIDE)
+    async def decide(self, request: m.Decide) -> m.Decided:
+        thread_id, lead = request.execution.thread, clock_lead()
+        self._latest.append(thread_id)
+        try:
+            read = await self._database.write(lambda session: self._read(session, request, lead))
+            if isinstance(read, m.Decided):
+                return read
+            verdicts = [await self._judge(thread_id, answer_id) for answer_id in read]
+        except Refused as refusal:
+            return m.Decided(refused=brief(refusal.reason, 1000))
+        return m.Decided(
+            answered=tuple(verdict.question_id for verdict in verdicts if verdict.settles),
+            refused=next((verdict.reason for verdict in verdicts if verdict.reason), None),
+        )
+
+    def _read(self, session: Session, request: m.Decide, lead: float) -> m.Decided | list[str]:
+        """Answers are only recorded here, because one may need the authorizer. Their ids are returned."""
+        signal, thread = request.signal, threads.get(session, request.execution.thread, lock=True)
+        is_ours = thread.execution in (request.execution, runs.following(session, request.execution))
+        refused, wake = None, False
+        if signal.name == m.RING:
+            if is_ours and thread.state not in ENDED:
+                timers.ring(session, thread, signal.now, self._notify)
+                wake = thread.obstacle is not None
+        elif signal.name == m.CANCELLED:
+            if is_ours:
+                requests.take_cancellation(session, thread.id, signal.id)
+        elif payloads.is_order(session, thread, signal):
+            order = requests.decide(
+                session, thread.id, payloads.read_order(session, thread.id, signal, self._key)
+            )
+            refused, wake = order.refusal, order.kind in _WAKING and not order.refusal
+            timer_table.move_to_temporals_clock(session, thread.id, lead)
+        else:
+            return payloads.read_answers(session, thread.id, signal, self._key)
+        thread = threads.get(session, thread.id)
+        return m.Decided(
+            answered=interrupts.answered_and_unused(session, thread.id),
+            refused=refused,
+            stop=thread.stopping is not None and thread.state is State.RUNNING,
+            wake=wake,
+            agenda=m.Agenda() if thread.state in ENDED else notices.agenda(session, thread.id),
+            next=runs.following(session, request.execution),
+        )
+
+    async def _judge(self, thread_id: str, answer_id: str) -> Verdict:
+        if verdict := await self._database.write(
+            lambda session: answers.decide(session, thread_id, answer_id)
+        ):
+            return verdict
+        asked = await self._database.read(
+            lambda session: answers.for_authorizer(session, thread_id, answer_id)
+        )
+        objection = await asyncio.to_thread(self._authority.objection, asked)
+        return await self._database.write(
+            lambda session: answers.conclude(session, thread_id, answer_id, objection)
+        )

@@ -1,1 +1,0 @@
-"""Approvals: asking for a grant, checking it, and signed answers. Private."""

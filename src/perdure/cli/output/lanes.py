@@ -1,0 +1,114 @@
+"""A thread's history, and its two replays side by side, on the screen."""
+
+from collections.abc import Sequence
+
+from rich.text import Text
+
+from perdure.cli.output.screen import Screen
+from perdure.core.text import brief, printable, readable
+from perdure.core.types.replay import Change, Checkpoint, Replay, Step
+from perdure.core.types.status import Effect
+from perdure.replay import wording
+
+_SIGNS = {"+": "green", "-": "red", "~": "yellow"}
+_WIDTH, _SHOWN = 60, 5
+
+
+def history(screen: Screen, checkpoints: Sequence[Checkpoint]) -> None:
+    if not checkpoints:
+        screen.note("This thread has no checkpoint yet.")
+    for each in checkpoints:
+        indent = "    " * len(each.namespace.split("|")) if each.namespace else ""
+        ran, label = wording.names(each.ran) or "(input)", wording.label(each.namespace, each.step)
+        facts = f"  {each.id}" + (
+            f"  {each.created_at.astimezone():%Y-%m-%d %H:%M:%S}" if each.created_at else ""
+        )
+        screen.print(Text.assemble(indent, (printable(f"{label}  {ran}"), "bold"), (facts, "dim")))
+        notes = [Text(printable(f"edited: {', '.join(each.edited)}"), "yellow")] if each.edited else []
+        for line in [*_changes(each.changes, 100, 20), *notes]:
+            screen.print(Text(f"{indent}  ") + line)
+    if last := next((each for each in reversed(checkpoints) if not each.namespace), None):
+        screen.print(Text(printable(f"Next: {wording.names(last.next) or 'nothing'}"), "dim"))
+
+
+def effects_ahead(screen: Screen, effects: Sequence[Effect]) -> None:
+    if screen.as_json:
+        screen.json(effects)
+    elif not effects:
+        screen.say("No effect would happen again.")
+    else:
+        choice = {True: "reused: it has a business key", False: "as --effects says"}
+        rows = [
+            [each.name, each.node, brief(readable(each.arguments), 80), choice[each.has_business_key]]
+            for each in effects
+        ]
+        screen.table(["EFFECT", "NODE", "ARGUMENTS", "IN THE FORK"], rows)
+
+
+def replay(screen: Screen, report: Replay) -> None:
+    with_run = any(event["run"] > 1 for step in report.steps for event in step.events)
+    rows: list[list[str | Text]] = [
+        [
+            Text("✓", "green") if step.agree else Text("✗", "bold red"),
+            wording.label(step.namespace, step.step),
+            _temporal(step, with_run),
+            _langgraph(step),
+        ]
+        for step in report.steps
+    ]
+    screen.table(["", "STEP", "TEMPORAL", "LANGGRAPH"], rows)
+    screen.say("")
+    for name, did in (("Temporal", report.temporal), ("LangGraph", report.langgraph)):
+        if did:
+            screen.print(
+                Text.assemble((name, "bold"), f" read {wording.size(did.bytes_read)} in {did.seconds:.2f} s.")
+            )
+            screen.print(Text.assemble(("  Ran again: ", "dim"), did.ran_again))
+            screen.print(Text.assemble(("  Reused:    ", "dim"), did.reused))
+    for note in report.notes[report.executed :]:  # the first was shown before the nodes ran
+        screen.print(Text(note, "yellow"))
+    screen.print(
+        Text(f"\n{printable(wording.verdict(report))}", "bold green" if report.agree else "bold red")
+    )
+    if found := report.divergence:
+        screen.say(found.problem + (" Recorded → replayed:" if found.diff else ""))
+        for line in _changes(found.diff, 300, 20):
+            screen.print(Text("  ") + line)
+
+
+def _temporal(step: Step, with_run: bool) -> Text:
+    lines = []
+    for event in step.events:
+        if not wording.is_bookkeeping(event):
+            attempts = f" attempt {event['attempts']}" if (event.get("attempts") or 0) > 1 else ""
+            said = brief(event["outcome"] or "", _WIDTH)
+            lines.append(
+                Text.assemble(
+                    (f"{wording.event_ids(event, with_run)} ", "dim"),
+                    (
+                        brief(wording.event_name(event), _WIDTH),
+                        "bold" if event["kind"] == "activity" else "cyan",
+                    ),
+                    f" {said}",
+                    (attempts, "yellow"),
+                    (f" {brief(event['worker'], 40)}" if event.get("worker") else "", "dim"),
+                )
+            )
+    return Text("\n").join(lines)
+
+
+def _langgraph(step: Step) -> Text:
+    lines = [
+        Text.assemble((brief(wording.title(step), 100), "bold"), (f" {(step.checkpoint or '')[:13]}", "dim"))
+    ]
+    lines += [Text(printable(wording.answer(each, _WIDTH)), "cyan") for each in step.answers]
+    lines += [Text(printable(wording.effect(each)), "magenta") for each in step.effects]
+    lines += _changes(step.changes, _WIDTH, _SHOWN)
+    lines += [Text(printable(step.note), "dim" if step.agree else "red")] if step.note else []
+    return Text("\n").join(lines)
+
+
+def _changes(changes: Sequence[Change], width: int, most: int) -> list[Text]:
+    worded = (wording.change(each, width) for each in changes[:most])
+    lines = [Text.assemble((sign, _SIGNS[sign]), f" {text}") for sign, text in worded]
+    return lines + ([Text(f"… {len(changes) - most} more: use --json", "dim")] if len(changes) > most else [])

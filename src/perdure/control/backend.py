@@ -1,0 +1,144 @@
+"""The database and the Temporal connection that a client and its workers share."""
+
+import asyncio
+import atexit
+import functools
+from collections.abc import Awaitable, Iterator
+from contextlib import contextmanager, nullcontext
+from datetime import timedelta
+from typing import Any
+
+from temporalio.api.enums.v1 import TaskQueueType
+from temporalio.api.taskqueue.v1 import TaskQueue
+from temporalio.api.workflowservice.v1 import DescribeTaskQueueRequest
+from temporalio.client import Client
+from temporalio.service import RPCError
+
+from perdure.control.streams import Following
+from perdure.core.errors import PerdureError
+from perdure.core.messages import graph_queue
+from perdure.core.settings import Settings
+from perdure.storage.database import Database
+from perdure.storage.schema import open_database
+from perdure.storage.waker import Waker
+from perdure.temporal.connection import Target, connect
+from perdure.temporal.embedded import EmbeddedServer
+from perdure.temporal.visibility import Visibility
+
+HEALTH_SECONDS = 3
+
+
+class Backend:
+    """Temporal is reached, and the embedded server started, only once something needs it."""
+
+    def __init__(self, settings: Settings, database: Database, target: Target | None) -> None:
+        self.settings, self.database = settings, database
+        self.server = EmbeddedServer(settings) if target is None else None
+        self.waker = Waker(database)
+        self.following = Following(database, self.waker)
+        self.visibility = Visibility()
+        self._target = target
+        self._client: Client | None = None
+        self._connecting = asyncio.Lock()
+        self._served: list[str] = []
+        self.graphs: dict[str, Any] = {}
+        """The `ServedGraph`s that this process has had a worker for."""
+        atexit.register(self._close)
+
+    @classmethod
+    async def open(cls, settings: Settings, target: Target | None) -> "Backend":
+        """With no `target`, Temporal is the embedded server."""
+        return cls(settings, await asyncio.to_thread(open_database, settings), target)
+
+    async def close(self) -> None:
+        atexit.unregister(self._close)
+        await asyncio.to_thread(self._close)
+
+    async def warm_up(self, *, ui: bool = False, port: int = 0) -> None:
+        """Set the embedded server starting, so that it comes up while the caller imports a graph."""
+        if self.server:
+            await asyncio.to_thread(self.server.join, ui=ui, port=port)
+
+    @property
+    def is_connected(self) -> bool:
+        return self._client is not None
+
+    async def target(self) -> Target:
+        if self._target is None:
+            assert self.server is not None
+            await asyncio.to_thread(self.server.join)
+            await asyncio.to_thread(self.server.wait_until_listening)
+            self._target = {"target_host": self.server.address}
+        return self._target
+
+    async def temporal(self) -> Client:
+        async with self._connecting:
+            self._client = self._client or await connect(await self.target(), self.database.cipher)
+        return self._client
+
+    async def temporal_if_up(self) -> Client | None:
+        """As `temporal`, but None rather than starting the embedded server just to ask it something."""
+        if self._client is None and self.server:
+            async with self._connecting:
+                if not await asyncio.to_thread(self.server.join, start=False):
+                    return None
+        return await self.temporal()
+
+    async def health(self) -> dict[str, bool]:
+        """Whether each answers. Once Temporal is connected, it may be called on any event loop."""
+
+        async def database() -> bool:
+            ask = functools.partial(self.database.read_sync, lambda s: s.row("SELECT 1"), patience=0)
+            return bool(await self.database.offload(ask))
+
+        async def temporal() -> bool:
+            client = self._client or await self.temporal()
+            return await client.service_client.check_health(timeout=timedelta(seconds=2))
+
+        found = await asyncio.gather(_passes(database()), _passes(temporal()))
+        return {"database": found[0], "temporal": found[1]}
+
+    @contextmanager
+    def serving(self, queue: str, *, long_lived: bool) -> Iterator[None]:
+        """Make a worker known to this process's client and, if it is long-lived, to other processes."""
+        self._served.append(queue)
+        try:
+            with self.server.serving(queue) if self.server and long_lived else nullcontext():
+                yield
+        finally:
+            self._served.remove(queue)
+
+    def serves(self, queue: str) -> bool:
+        return queue in self._served
+
+    async def is_served(self, task_queue: str, graph: str) -> bool:
+        """Whether a worker is up. On a real cluster, whether one was in the last few minutes."""
+        queue = graph_queue(task_queue, graph)
+        if self.serves(queue):
+            return True
+        if self.server:
+            return await asyncio.to_thread(self.server.is_served, queue)
+        client = await self.temporal()
+        request = DescribeTaskQueueRequest(
+            namespace=client.namespace,
+            task_queue=TaskQueue(name=queue),
+            task_queue_type=TaskQueueType.TASK_QUEUE_TYPE_ACTIVITY,
+        )
+        try:
+            reply = await client.workflow_service.describe_task_queue(request, timeout=timedelta(seconds=5))
+        except RPCError:
+            return False
+        return bool(reply.pollers)
+
+    def _close(self) -> None:
+        self.waker.close()
+        self.database.close()
+        if self.server:
+            self.server.leave()
+
+
+async def _passes(check: Awaitable[bool]) -> bool:
+    try:
+        return await asyncio.wait_for(check, HEALTH_SECONDS)
+    except (PerdureError, RPCError, TimeoutError):
+        return False

@@ -1,0 +1,146 @@
+"""The checks of `perdure doctor`. They change nothing: no table is migrated, and no server is started."""
+
+import asyncio
+import shlex
+import time
+from collections.abc import AsyncIterator, Sequence
+from contextlib import closing
+from dataclasses import dataclass
+from datetime import timedelta
+from typing import Literal
+
+from temporalio.api.enums.v1 import TaskQueueType
+from temporalio.api.taskqueue.v1 import TaskQueue
+from temporalio.api.workflowservice import v1 as service
+from temporalio.client import Client
+from temporalio.service import RPCError
+
+from perdure.core.codec.cipher import Cipher, cipher_for, missing_key
+from perdure.core.errors import PerdureError
+from perdure.core.messages import graph_queue
+from perdure.core.settings import Settings
+from perdure.core.text import brief, counted
+from perdure.storage import schema
+from perdure.storage.database import Database, Session
+from perdure.storage.tables import catalogue, facts
+from perdure.temporal.connection import Target, connect
+from perdure.temporal.embedded import EmbeddedServer
+from perdure.temporal.visibility import ATTRIBUTES, has_attributes
+
+POLL_SECONDS = 75
+"""A live worker begins a new poll at least once a minute."""
+_TIMEOUT = timedelta(seconds=5)
+
+
+@dataclass(frozen=True)
+class Check:
+    name: str
+    result: Literal["ok", "warning", "failed"]
+    detail: str
+
+
+async def examine(settings: Settings, target: Target | None) -> list[Check]:
+    checks, graphs = await asyncio.to_thread(_storage, settings)
+    server = EmbeddedServer(settings)
+    try:
+        if target is None:
+            if not settings.home.is_dir() or not await asyncio.to_thread(server.join, start=False):
+                idle = "Embedded, and not running. A command that needs it starts it."
+                return [*checks, Check("Temporal", "ok", idle), _no_worker("None is up.", "warning")]
+            await asyncio.to_thread(server.wait_until_listening)
+        client = await connect(target or {"target_host": server.address}, Cipher(None))
+        checks += [each async for each in _cluster(client)]
+        checks += [each async for each in _workers(client, settings, graphs, None if target else server)]
+    except (PerdureError, RPCError) as error:
+        checks.append(Check("Temporal", "failed", brief(str(error), 500)))
+    finally:
+        await asyncio.to_thread(server.leave)
+    return checks
+
+
+def _storage(settings: Settings) -> tuple[list[Check], list[str]]:
+    """With them, the graphs that workers have served."""
+    if settings.database_url is None and not (path := schema.sqlite_path(settings)).exists():
+        return [Check("Database", "ok", f"SQLite. The first command makes {path}.")], []
+    try:
+        with closing(schema.connect(settings)) as database:
+            return database.read_sync(lambda session: _tables(session, database, settings), patience=0)
+    except Exception as error:
+        return [Check("Database", "failed", brief(str(error), 500))], []
+
+
+def _tables(session: Session, database: Database, settings: Settings) -> tuple[list[Check], list[str]]:
+    checks = [Check("Database", "ok", f"{database.name}: {session.describe()}.")]
+    applied, known = schema.version(session), len(schema.scripts())
+    if applied > known:
+        return [*checks, Check("Migrations", "failed", schema.too_new(database.name, applied).reason)], []
+    if applied < known:
+        pending = f"{applied} of {known} applied. The next worker or command applies the rest."
+        checks.append(Check("Migrations", "warning", pending))
+    else:
+        checks.append(Check("Migrations", "ok", f"All {known} applied."))
+    if key := session.has_table("perdure_facts") and facts.get(session, "key"):
+        is_held = key in cipher_for(settings.encryption_key).key_ids
+        told = "This process has the key." if is_held else str(missing_key(key))
+        checks.append(Check("Encryption", "ok" if is_held else "failed", told))
+    return checks, [each.name for each in catalogue.every(session, settings.task_queue)] if applied else []
+
+
+async def _cluster(client: Client) -> AsyncIterator[Check]:
+    rpc, namespace = client.workflow_service, client.namespace
+    version = (await rpc.get_system_info(service.GetSystemInfoRequest(), timeout=_TIMEOUT)).server_version
+    seen = await rpc.describe_namespace(
+        service.DescribeNamespaceRequest(namespace=namespace), timeout=_TIMEOUT
+    )
+    days = seen.config.workflow_execution_retention_ttl.seconds / 86400
+    yield Check(
+        "Temporal",
+        "ok",
+        f"{client.service_client.config.target_host}: server {version or 'of unknown version'}. "
+        f"Namespace {namespace} keeps closed histories for {days:g} d.",
+    )
+    if found := await has_attributes(client):
+        yield Check("Search", "ok", f"{' and '.join(ATTRIBUTES)} are registered.")
+    elif found is None:
+        yield Check("Search", "warning", "The server did not answer a search. Threads run without it.")
+    else:
+        flags = " ".join(f"--name {name} --type Keyword" for name in ATTRIBUTES)
+        command = f"temporal operator search-attribute create -n {shlex.quote(namespace)} {flags}"
+        yield Check(
+            "Search", "warning", f"Threads run, but Temporal cannot list them by state. Run: {command}"
+        )
+
+
+async def _workers(
+    client: Client, settings: Settings, graphs: Sequence[str], embedded: EmbeddedServer | None
+) -> AsyncIterator[Check]:
+    """The catalogue keeps retired graphs too, so one without a worker fails only if all are so."""
+    served = {}
+    for graph in graphs:
+        queue = graph_queue(settings.task_queue, graph)
+        is_gone = embedded is not None and not await asyncio.to_thread(embedded.is_served, queue)
+        served[graph] = [] if is_gone else await _pollers(client, queue)
+    if not any(served.values()):
+        yield _no_worker(f"None is up on the task queue {settings.task_queue!r}.", "failed")
+        return
+    for graph, names in served.items():
+        if names:
+            yield Check(
+                "Workers", "ok", f"{graph}: {counted(len(names), 'worker')} ({brief(', '.join(names))})."
+            )
+        else:
+            yield _no_worker(f"{graph}: none, so its threads do not move.", "warning")
+
+
+async def _pollers(client: Client, queue: str) -> list[str]:
+    request = service.DescribeTaskQueueRequest(
+        namespace=client.namespace,
+        task_queue=TaskQueue(name=queue),
+        task_queue_type=TaskQueueType.TASK_QUEUE_TYPE_ACTIVITY,
+    )
+    pollers = (await client.workflow_service.describe_task_queue(request, timeout=_TIMEOUT)).pollers
+    return sorted({p.identity for p in pollers if p.last_access_time.seconds > time.time() - POLL_SECONDS})
+
+
+def _no_worker(problem: str, result: Literal["warning", "failed"]) -> Check:
+    return Check("Workers", result, f"{problem} Start one with `perdure worker TARGET`.")

@@ -1,0 +1,102 @@
+"""Prometheus metrics: the database's, read at each scrape, and this process's own."""
+
+import socket
+import threading
+import time
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from typing import Any
+from wsgiref.simple_server import WSGIRequestHandler, make_server
+
+from prometheus_client import CollectorRegistry, ProcessCollector, make_wsgi_app
+from prometheus_client.core import GaugeMetricFamily, Metric
+from prometheus_client.exposition import ThreadingWSGIServer
+from prometheus_client.registry import Collector
+
+from perdure.core.errors import Refused, Unavailable
+from perdure.core.metrics import STEP_SECONDS, TAKEOVERS
+from perdure.core.types.status import State
+from perdure.storage.database import Database, Session
+from perdure.storage.tables import census, inbox
+
+
+def registry(database: Database) -> CollectorRegistry:
+    made = CollectorRegistry()
+    for collector in (_Census(database), TAKEOVERS, STEP_SECONDS, ProcessCollector(registry=None)):
+        made.register(collector)
+    return made
+
+
+@contextmanager
+def serving(database: Database, host: str, port: int, is_ready: Callable[[], bool]) -> Iterator[str]:
+    """Gives the address. There is no sign-in: it tells counts, and the names of graphs and nodes."""
+    metrics = make_wsgi_app(registry(database))
+
+    def app(request: dict[str, Any], respond: Any) -> Iterable[bytes]:
+        if request["PATH_INFO"] == "/metrics":
+            return metrics(request, respond)  # type: ignore[no-any-return]
+        is_known = request["PATH_INFO"] == "/readyz"
+        status = "404 Not Found" if not is_known else "200 OK" if is_ready() else "503 Service Unavailable"
+        respond(status, [("Content-Type", "text/plain")])
+        return [f"{status}\n".encode()]
+
+    try:
+        server = make_server(host, port, app, _ServerOnIPv6 if ":" in host else ThreadingWSGIServer, _Quiet)
+    except (OSError, TypeError, UnicodeError) as error:
+        raise Refused(
+            f"Cannot serve metrics on {host}:{port}: {getattr(error, 'strerror', None) or error}. "
+            "Try another --metrics-port or --metrics-host."
+        ) from None
+    threading.Thread(target=server.serve_forever, args=[0.1], name="perdure-metrics", daemon=True).start()
+    try:
+        yield f"http://{f'[{host}]' if ':' in host else host}:{server.server_port}/metrics"
+    finally:
+        server.shutdown()
+        server.server_close()
+
+
+class _ServerOnIPv6(ThreadingWSGIServer):
+    address_family = socket.AF_INET6
+
+
+class _Quiet(WSGIRequestHandler):
+    timeout = 10
+
+    def log_message(self, format: str, *arguments: Any) -> None:
+        """Scrapes would drown the worker's own log."""
+
+
+class _Census(Collector):
+    def __init__(self, database: Database) -> None:
+        self._database = database
+
+    def collect(self) -> list[Metric]:
+        try:
+            found = self._database.read_sync(lambda session: list(_gauges(session)), patience=0)
+        except Unavailable:
+            found = []
+        return [
+            *found,
+            GaugeMetricFamily("perdure_database_up", "Whether the database answers.", bool(found)),
+        ]
+
+
+def _gauges(session: Session) -> Iterator[Metric]:
+    counts, waiting, now = census.threads_by_state(session), inbox.by_graph(session), time.time()
+    threads = GaugeMetricFamily("perdure_threads", "Threads in the database.", labels=["graph", "state"])
+    questions = GaugeMetricFamily("perdure_open_questions", "What waits for a person.", labels=["graph"])
+    oldest = GaugeMetricFamily(
+        "perdure_oldest_open_question_age_seconds", "How long the oldest has waited, or 0.", labels=["graph"]
+    )
+    for graph in sorted(census.graphs(session) | {graph for graph, _ in counts}):
+        for state in State:
+            threads.add_metric([graph, state.value], counts.get((graph, state.value), 0))
+        count, since = waiting.get(graph, (0, now))
+        questions.add_metric([graph], count)
+        oldest.add_metric([graph], max(now - since, 0))
+    yield from (threads, questions, oldest)
+    yield GaugeMetricFamily(
+        "perdure_unknown_effects",
+        "Effects that were sent, and whose outcome is not known.",
+        census.unknown_effects(session),
+    )

@@ -1,0 +1,109 @@
+"""Reading threads' event logs as they grow. All of a process's readers of one thread share its queries."""
+
+import asyncio
+from collections import deque
+from collections.abc import AsyncGenerator, Awaitable, Callable
+from contextlib import ExitStack, suppress
+from itertools import islice
+
+from perdure.core.types.status import Event, State
+from perdure.storage.database import Database, Session
+from perdure.storage.tables import events, threads
+from perdure.storage.tables.threads import ThreadRecord
+from perdure.storage.waker import Waker
+
+QUIET_SECONDS = 10
+"""After this long with no event, Temporal is asked whether the workflow is still there."""
+_REMEMBERED = 64
+
+Verify = Callable[[ThreadRecord], Awaitable[object]]
+
+
+class Following:
+    def __init__(self, database: Database, waker: Waker) -> None:
+        self._database, self._waker = database, waker
+        self._tails: dict[tuple[str, float], _Tail] = {}
+
+    async def batches(
+        self, thread: ThreadRecord, after: int, follow: bool, verify: Verify
+    ) -> AsyncGenerator[list[Event], None]:
+        """Until the thread rests, or for ever. A reader who falls behind holds up nobody."""
+        key = thread.id, thread.created_at
+        if (tail := self._tails.get(key)) is None:
+            tail = self._tails[key] = _Tail(self._database, self._waker, thread, verify)
+        tail.readers += 1
+        try:
+            last_status = None
+            while follow or last_status == State.RUNNING or not await tail.rests_at(after):
+                batch = await tail.after(after)
+                after = batch[-1].number
+                last_status = next(
+                    (e.data["state"] for e in batch[::-1] if e.type == events.STATUS), last_status
+                )
+                yield batch
+        finally:
+            tail.readers -= 1
+            if not tail.readers:
+                self._tails.pop(key).close()
+
+
+class _Tail:
+    """The end of one thread's log."""
+
+    def __init__(self, database: Database, waker: Waker, thread: ThreadRecord, verify: Verify) -> None:
+        self._database, self._thread, self._verify = database, thread, verify
+        self._recent: deque[Event] = deque(maxlen=_REMEMBERED)
+        self._head: int | None = None
+        self._reading, self._stack = asyncio.Lock(), ExitStack()
+        self._woken = self._stack.enter_context(waker.watching(thread.id))
+        self.readers = 0
+
+    def close(self) -> None:
+        self._stack.close()
+
+    async def rests_at(self, number: int) -> bool:
+        def look(session: Session) -> bool:
+            is_running = self._record(session).state is State.RUNNING
+            return not is_running and events.head(session, self._thread.id) <= number
+
+        return await self._database.read(look)
+
+    async def after(self, number: int) -> list[Event]:
+        while self._head is None or number >= self._head:
+            async with self._reading:
+                if self._head is None:
+                    self._head = await self._database.read(lambda s: events.head(s, self._thread.id))
+                elif number >= self._head:
+                    await self._read_on(self._head)
+        if self._recent and (skip := number + 1 - self._recent[0].number) >= 0:
+            return list(islice(self._recent, skip, None))
+        return await self._database.read(lambda session: self._page(session, number))
+
+    async def _read_on(self, head: int) -> None:
+        with suppress(TimeoutError):
+            async with asyncio.timeout(QUIET_SECONDS):
+                await self._woken.wait()
+        if not self._woken.is_set():
+            await self._verify(await self._database.read(self._record))
+        self._woken.clear()
+        try:
+            found = await self._database.read(lambda session: self._page(session, head))
+        except BaseException:
+            self._woken.set()  # this reader has left, and the next must not wait for another event
+            raise
+        self._recent.extend(found)
+        self._head = head + len(found)
+        if len(found) == events.PAGE:
+            self._woken.set()
+
+    def _page(self, session: Session, number: int) -> list[Event]:
+        found = events.after(session, self._thread.id, number)
+        self._record(session)
+        return found
+
+    def _record(self, session: Session) -> ThreadRecord:
+        """Once the thread is deleted, its id may be given to somebody else's."""
+        now = threads.get(session, self._thread.id)
+        if now.created_at != self._thread.created_at:
+            raise threads.unknown(now.id)
+        return now

@@ -1,0 +1,1 @@
+"""Types, formats and pure rules. It imports nothing else of Perdure."""

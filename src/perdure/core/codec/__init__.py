@@ -1,0 +1,1 @@
+"""How values become bytes: encoding, hashing, signing and encryption. These formats are stored."""

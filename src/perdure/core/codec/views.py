@@ -1,0 +1,56 @@
+"""Stored values as plain data, to show and to compare. It imports none of the classes that they name."""
+
+from typing import Any
+
+import ormsgpack
+
+from perdure.core.codec.encoding import ARGUMENTS, ARRAY
+from perdure.core.text import jsonable
+
+UNREADABLE = "(unreadable)"
+CLASS = "(class)"
+
+
+def shown(data: bytes) -> Any:
+    """As JSON data. A message keeps only the fields that say something."""
+    return _view(data, typed=False)
+
+
+def comparable(data: bytes) -> Any:
+    """As `shown`, with each object's class. Messages lose their ids, which are random."""
+    return _view(data, typed=True)
+
+
+def _view(data: bytes, typed: bool) -> Any:
+    def unpack(raw: bytes) -> Any:
+        return ormsgpack.unpackb(raw, ext_hook=lambda code, inner: _object(code, unpack(inner), typed))
+
+    try:
+        return jsonable(unpack(data))
+    except (IndexError, TypeError, ValueError):
+        return UNREADABLE
+
+
+def _object(code: int, parts: list[Any], typed: bool) -> Any:
+    if code == ARRAY:
+        return {"dtype": parts[0], "shape": parts[1], "bytes": parts[3]}
+    module, name, payload = parts[:3]
+    if name == "_DeltaSnapshot":
+        return payload["value"]
+    if module == "builtins" and code == ARGUMENTS and name in ("str", "int"):
+        return payload[0].decode("utf-8", "surrogatepass") if name == "str" else int(*payload)
+    if (module, name) == ("builtins", "dict"):
+        return {key if isinstance(key, str) else repr(key): value for key, value in payload}
+    if name in ("set", "frozenset"):
+        payload = sorted(payload, key=repr)
+    elif name in ("SecretStr", "SecretBytes") and not typed:
+        return "**********"
+    elif module.startswith("langchain_core.messages") and isinstance(payload, dict):
+        payload = {
+            k: v
+            for k, v in payload.items()
+            if k == "content" or (v and (k != "id" or name == "RemoveMessage"))
+        }
+    if not typed:
+        return payload
+    return {CLASS: name, **payload} if isinstance(payload, dict) else {CLASS: name, "value": payload}

@@ -1,0 +1,63 @@
+"""A graph's version and shape, as each thread records them. Importing this does not import LangGraph."""
+
+import hashlib
+from functools import cached_property
+
+from pydantic import BaseModel
+
+from perdure.core.types.shape import JsonKind
+from perdure.storage.database import Session
+
+
+class Field(BaseModel):
+    channel: str
+    kind: JsonKind | None = None
+    is_required: bool = False
+
+
+class Node(BaseModel):
+    triggers: list[str]
+    next: list[str] | None
+    """Where its edges lead. None if a router may go anywhere."""
+    questions: list[str] = []
+    inner: "Outline | None" = None
+
+
+class Outline(BaseModel):
+    """Stored as JSON: add only fields that have defaults."""
+
+    nodes: dict[str, Node]
+    fields: dict[str, Field]
+    code: str
+    build: str = ""
+    """What the worker knows besides, such as its build id. It tells apart code that looks the same."""
+
+    @cached_property
+    def version(self) -> str:
+        return hashlib.sha256(self.model_dump_json().encode()).hexdigest()[:16]
+
+    @property
+    def names(self) -> set[str]:
+        """Of its nodes, at any depth."""
+        return set(self.nodes).union(*(node.inner.names for node in self.nodes.values() if node.inner))
+
+    def is_the_same_graph(self, other: "Outline") -> bool:
+        return self.model_dump(exclude={"build"}) == other.model_dump(exclude={"build"})
+
+    def reachable(self, start: str, *, avoiding: str | None = None) -> set[str]:
+        found, todo = set[str](), [start]
+        while todo:
+            node = self.nodes.get(todo.pop())
+            after = set(self.nodes if node and node.next is None else node.next or () if node else ())
+            todo += after - found - {avoiding}
+            found |= after - {avoiding}
+        return found
+
+
+def save(session: Session, outline: Outline) -> None:
+    session.insert("perdure_versions", version=outline.version, outline_json=outline.model_dump_json())
+
+
+def load(session: Session, version: str | None) -> Outline | None:
+    row = session.row("SELECT outline_json FROM perdure_versions WHERE version = ?", [version or ""])
+    return Outline.model_validate_json(row["outline_json"]) if row else None

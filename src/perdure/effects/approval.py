@@ -1,0 +1,99 @@
+"""Just before a guarded effect: is there a grant for exactly this call, and does it still hold?"""
+
+import dataclasses
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from perdure.core.codec.digest import digest
+from perdure.core.errors import Refused, Rejected
+from perdure.core.messages import APPROVAL_PREFIX
+from perdure.core.task_exits import Hold
+from perdure.core.text import brief, jsonable, readable
+from perdure.core.types.declaration import Declaration
+from perdure.storage.database import Session
+from perdure.storage.tables import ledger
+from perdure.storage.tables.ledger import Intent
+from perdure.tasks.context import Attempt
+from perdure.threads import approvals
+from perdure.threads.approvals import Decision
+
+Revise = Callable[[dict[str, Any]], dict[str, Any]]
+"""Turns an approver's edits, which are JSON data, into values of the arguments' own types."""
+
+
+@dataclass(frozen=True)
+class Grant:
+    id: str
+    edits: dict[str, Any]
+    expires_at: float
+
+
+class RejectedCall(Rejected):
+    decision_id: str
+
+
+def require_grant(
+    attempt: Attempt, declared: Declaration, intent: Intent, arguments: dict[str, Any], revise: Revise
+) -> Grant:
+    """Raises `Hold` to ask for one, or `Rejected`."""
+    assert declared.approval is not None
+    thread_id, scope = attempt.thread.id, digest(intent.place, intent.id, intent.fingerprint)
+    attempt.scopes_presented.add(scope)
+    decision = attempt.write(lambda session: approvals.in_force(session, thread_id, scope))
+    if decision and not decision.approved:
+        rejection = RejectedCall(intent.name, decision.deciders[0][0], decision.reason)
+        rejection.decision_id = decision.id
+        raise rejection
+    if decision:
+        checked = _check(attempt, declared, decision, arguments, revise)
+        if isinstance(checked, Grant):
+            return checked
+        attempt.write(lambda session: approvals.void(session, thread_id, decision.id, checked))
+
+    def propose(session: Session) -> list[str]:
+        ledger.propose(session, thread_id, intent, arguments)
+        return approvals.voided(session, thread_id, scope)
+
+    preview = declared.describe(arguments) or _as_a_call(intent.name, arguments)
+    earlier = attempt.write(propose)
+    asked = {
+        "action": intent.name,
+        "preview": preview,
+        "arguments": jsonable(arguments),
+        "fingerprint": intent.fingerprint,
+        "policy": jsonable(dataclasses.asdict(declared.approval)),
+        "needs_authorizer": attempt.authority.authorizer is not None,
+        "asked_again_because": earlier[-1] if earlier else None,
+        "scope": scope,
+        "tool_call": intent.tool_call,
+    }
+    raise Hold(APPROVAL_PREFIX + digest(scope, len(earlier)), asked)
+
+
+def _check(
+    attempt: Attempt, declared: Declaration, decision: Decision, arguments: dict[str, Any], revise: Revise
+) -> Grant | str:
+    """The grant, or why it no longer holds."""
+    try:
+        edits = revise(decision.edits)
+        if declared.business_key({**arguments, **edits}) != declared.business_key(arguments):
+            return "The edit would change the effect's key. Reject it instead."
+    except (ValueError, TypeError, Refused) as error:
+        return f"The edited arguments do not fit: {brief(str(error))}"
+    assert declared.approval is not None
+    if shortfall := approvals.shortfall(decision, declared.approval, attempt.thread.requester):
+        return shortfall
+    if attempt.authority.authorizer is not None or decision.needs_authorizer:
+        for by, roles in decision.deciders:
+            asked = approvals.authorization(attempt.thread, by, roles, declared.name, arguments | edits)
+            if objection := attempt.authority.objection(asked):
+                return objection
+    if time.time() >= decision.expires_at:
+        return "The approval expired before the effect ran."
+    return Grant(decision.id, edits, decision.expires_at)
+
+
+def _as_a_call(name: str, arguments: dict[str, Any]) -> str:
+    return brief(f"{name}({', '.join(f'{key}={readable(value)}' for key, value in arguments.items())})", 500)

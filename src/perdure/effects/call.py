@@ -1,0 +1,343 @@
+"""One call of an effect, from its intent to its receipt.
+
+`Call` blocks, and holds the whole protocol. `perform` and `aperform` only put the user's function between
+its steps.
+"""
+
+import asyncio
+import contextvars
+import dataclasses
+import logging
+import time
+import uuid
+from collections.abc import Awaitable, Callable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+from langgraph.errors import GraphInterrupt, ParentCommand
+
+from perdure.core.codec.decoding import decode
+from perdure.core.codec.encoding import fingerprint
+from perdure.core.errors import BadValue, NotDone, Refused
+from perdure.core.task_exits import Halt, LeaseLost, Obstacle, Stopped, Wait
+from perdure.core.text import brief
+from perdure.core.tracing import span
+from perdure.core.types.declaration import Declaration, Done
+from perdure.core.validation import can_store
+from perdure.effects.approval import Grant, Revise, require_grant
+from perdure.effects.keys import Matcher
+from perdure.effects.lookup import reconcile
+from perdure.storage.database import Session
+from perdure.storage.tables import ledger, threads
+from perdure.storage.tables.ledger import Entry, Intent, Phase, Receipt
+from perdure.tasks.context import Scope, being, here
+from perdure.tasks.crash_points import Point
+
+logger = logging.getLogger("perdure")
+
+T = TypeVar("T")
+
+FRESH_SECONDS = 0.25
+"""If the lease was last checked longer ago than this, it is checked again before the send."""
+
+# Not the loop's own executor: a call may wait here for another, and sync nodes may fill that one.
+_STEPS = ThreadPoolExecutor(256, "perdure-effect")
+
+
+@dataclass(frozen=True)
+class Send:
+    """Leave to call the user's function, once."""
+
+    key: str
+    number: int
+    edits: dict[str, Any]
+    checked_at: float
+
+
+class Call:
+    def __init__(
+        self, declared: Declaration, scope: Scope, arguments: dict[str, Any], revise: Revise
+    ) -> None:
+        if unfit := next((name for name, value in arguments.items() if not can_store(value)), None):
+            raise BadValue(
+                f"The argument {unfit!r} of effect {declared.name!r} cannot be recorded. Pass plain data, "
+                f"or leave it out of the record with ignore=[{unfit!r}]."
+            )
+        self._declared, self._scope, self._arguments, self._revise = declared, scope, arguments, revise
+        self._attempt = scope.attempt
+        self._matcher = Matcher(
+            declared,
+            scope,
+            arguments,
+            fingerprint([declared.name, arguments], normalise=True),
+            here().tool_call,
+        )
+        self._survived = list(scope.failures)
+        self._intent: Intent
+
+    @contextmanager
+    def under_way(self) -> Iterator[None]:
+        scope = self._scope
+        if halt := scope.halted or self._attempt.ended:
+            raise scope.halt(halt)
+        if scope.closed:
+            raise Refused(
+                f"Effect {self._declared.name!r} was called after its node had returned. Wait for it there."
+            )
+        try:
+            with self.counted():
+                yield
+        except Halt as halt:
+            self._attempt.time_questions(halt, self._attempt.rules.timers.get(self._declared.name))
+            raise scope.halt(halt) from None
+        except NotDone as failure:
+            if hasattr(self, "_intent"):
+                failure.effect_id = self._intent.id  # type: ignore[attr-defined]
+                scope.failures.append(self._intent.id)
+            raise
+
+    @contextmanager
+    def counted(self) -> Iterator[None]:
+        """The task does not end, and a stopping worker does not cancel it, during this block."""
+        mark, counts = object(), (self._scope.in_flight, self._attempt.in_flight)
+        for each in counts:
+            each.add(mark)
+        try:
+            yield
+        finally:
+            for each in counts:
+                each.discard(mark)
+
+    def next(self) -> Done | Send:
+        if done := self._attempt.recorded(
+            self._declared, self._scope, self._arguments, self._matcher.fingerprint
+        ):
+            return done
+        if not hasattr(self, "_intent"):
+            if isinstance(matched := self._matcher.match(), Done):
+                return matched
+            self._intent = matched
+        while True:
+            entry = self._attempt.write(self._look)
+            if entry and (done := self._earlier_outcome(entry)):
+                return done
+            self._scope.require_allowed(self._declared.name)
+            grant = None
+            if self._declared.approval:
+                grant = require_grant(
+                    self._attempt, self._declared, self._intent, self._arguments, self._revise
+                )
+            if send := self._begin(entry, grant):
+                return send
+
+    def last_check(self, send: Send) -> None:
+        """A freeze or a blocked loop can come between the intent and the send."""
+        if time.monotonic() - send.checked_at > FRESH_SECONDS:
+            self._attempt.write(lambda session: None)
+
+    @contextmanager
+    def sending(self, send: Send) -> Iterator[None]:
+        """Around the user's function. A business key is the user's data, so the span has the effect's id."""
+        name = self._declared.name
+        named = {"thread_id": self._attempt.thread.id, "effect": name, "effect_id": self._intent.id}
+        with span(f"effect {name}", **named, attempt=send.number) as traced:
+            try:
+                with being(dataclasses.replace(here(), key=send.key)):
+                    yield
+            except BaseException as error:
+                traced["error"] = type(error).__name__
+                raise
+
+    def succeeded(self, send: Send, value: Any) -> None:
+        attempt, effect_id = self._attempt, self._intent.id
+        attempt.reach(Point.AFTER_CALL, self._declared.name)
+        try:
+            receipt = Receipt(value)
+        except BadValue as error:
+            problem = f"{self._declared.name} ran, but what it returned cannot be saved: {error}"
+            attempt.write(
+                lambda session: ledger.doubt(session, effect_id, send.number, attempt.clock(), problem)
+            )
+            raise Wait(0, problem) from None
+
+        def keep(session: Session) -> None:
+            ledger.keep_receipt_of_send(session, effect_id, send.number, receipt)
+
+        def finish(session: Session) -> None:
+            keep(session)
+            ledger.mark_done(session, effect_id, receipt)
+
+        try:
+            attempt.write(finish)
+        except LeaseLost:
+            attempt.database.write_sync(keep)
+            logger.warning(
+                "%s returned after its lease was lost. See `perdure effects`.", self._declared.name
+            )
+            raise
+        attempt.reach(Point.AFTER_RECEIPT, self._declared.name)
+
+    def raised(self, send: Send, error: BaseException) -> bool:
+        """Whether the effect is known not to have happened."""
+        attempt, effect_id, told = (
+            self._attempt,
+            self._intent.id,
+            brief(f"{type(error).__name__}: {error}".removesuffix(": ")),
+        )
+        # LangGraph runs a node again after an interrupt, so what comes before one must be repeatable.
+        if isinstance(error, NotDone | GraphInterrupt | ParentCommand | Obstacle):
+            note = str(error) if isinstance(error, NotDone) else "It stopped to ask or to hand over."
+            attempt.write(lambda session: ledger.mark_not_done(session, effect_id, send.number, note))
+            return True
+        attempt.write(lambda session: ledger.doubt(session, effect_id, send.number, attempt.clock(), told))
+        return False
+
+    def halt_for_reconciling(self) -> None:
+        self._scope.halt(Wait(0, f"{self._declared.name} was cancelled part-way. Finding out what happened"))
+
+    def _look(self, session: Session) -> Entry | None:
+        effect_id = self._intent.id
+        entry = ledger.find(session, effect_id)
+        if entry is None:
+            return None
+        ledger.use(session, self._attempt.thread.id, effect_id, self._intent.tasks)
+        ledger.adopt_late_receipt(session, effect_id)
+        if not ledger.is_in_flight(session, effect_id):
+            ledger.doubt(session, effect_id, entry.sends, self._attempt.clock())
+        return ledger.find(session, effect_id)
+
+    def _earlier_outcome(self, entry: Entry) -> Done | None:
+        """None if the effect may be sent."""
+        if entry.compensated_at is not None:
+            raise NotDone(
+                f"{entry.name} was done under the key {entry.key!r}, and then undone. Use a new key."
+            )
+        if entry.may_have_happened and entry.fingerprint != self._intent.fingerprint:
+            return self._matcher.settle_business_conflict(entry)
+        if entry.receipt is not None:
+            return Done(self._receipt(entry.receipt))
+        if entry.phase is Phase.SENT:
+            if entry.doubted_at is None:
+                raise Wait(1, f"{entry.name} is being sent under the same key by another task. Looking again")
+            return reconcile(self._attempt, self._declared, entry)
+        if entry.survived and entry.ordinal is not None:
+            # The task caught this failure and went on to other effects, perhaps to try the same again.
+            raise NotDone(entry.note)
+        return None
+
+    def _receipt(self, stored: bytes) -> Any:
+        try:
+            return decode(stored)
+        except BadValue as error:
+            raise BadValue(
+                f"{self._declared.name} is done, but its receipt cannot be read: {error}."
+            ) from None
+
+    def _begin(self, seen: Entry | None, grant: Grant | None) -> Send | None:
+        attempt, intent, nonce = self._attempt, self._intent, uuid.uuid4().hex
+        edits = grant.edits if grant else {}
+        if attempt.ended:
+            raise attempt.ended
+        attempt.reach(Point.BEFORE_INTENT, intent.name)
+
+        # A budget counts an effect once, however often it is sent. It never stands in the way of an undoing.
+        payers = self._scope.payers if not (seen and seen.sends) and not attempt.undoing else []
+
+        def begin(session: Session) -> bool:
+            if ledger.has_begun(session, intent.id, nonce):
+                return True
+            if threads.get(session, attempt.thread.id).stopping:
+                raise Stopped("The thread has been told to stop.")
+            if hold := attempt.meter.hold(session, payers, ["effects"], intent.place):
+                raise hold
+            if grant and time.time() >= grant.expires_at:
+                return False
+            ledger.mark_survived(session, self._survived, True)
+            sent = self._arguments | edits
+            if not ledger.begin(
+                session, attempt.lease, intent, sent, seen, nonce, grant.id if grant else None
+            ):
+                return False
+            attempt.meter.charge(session, {payer: {"effects": 1} for payer in payers})
+            return True
+
+        checked_at = time.monotonic()
+        if not attempt.write(begin):
+            return None
+        attempt.reach(Point.AFTER_INTENT, intent.name)
+        return Send(intent.key, (seen.sends if seen else 0) + 1, edits, checked_at)
+
+
+def perform(call: Call, function: Callable[[dict[str, Any]], Any]) -> Any:
+    """`function` takes the approver's edits, and makes the real call."""
+    with call.under_way():
+        while isinstance(step := call.next(), Send):
+            call.last_check(step)
+            try:
+                with call.sending(step):
+                    value = function(step.edits)
+            except BaseException as error:
+                if call.raised(step, error) or not isinstance(error, Exception):
+                    raise
+            else:
+                call.succeeded(step, value)
+                return value
+        return step.receipt
+
+
+async def aperform(call: Call, function: Callable[[dict[str, Any]], Awaitable[Any]]) -> Any:
+    with call.under_way():
+        while isinstance(step := await _next(call), Send):
+            call.last_check(step)
+            try:
+                with call.sending(step):
+                    value = await function(step.edits)
+            except asyncio.CancelledError as error:
+                # A timeout around the call: its caller must not go on as if it had failed.
+                call.halt_for_reconciling()
+                _step(call, call.raised, step, error)
+                raise
+            except BaseException as error:
+                if await _outcome(call, _step(call, call.raised, step, error)) or not isinstance(
+                    error, Exception
+                ):
+                    raise
+            else:
+                await _outcome(call, _step(call, call.succeeded, step, value))
+                return value
+        return step.receipt
+
+
+async def _next(call: Call) -> Done | Send:
+    pending = _step(call, call.next)
+    try:
+        return await _outcome(call, pending)
+    except asyncio.CancelledError:
+
+        def withdraw() -> None:
+            if isinstance(step := pending.result(), Send):
+                call.raised(step, NotDone("It was cancelled before it was sent."))
+
+        _step(call, withdraw)
+        raise
+
+
+def _step(call: Call, step: Callable[..., T], *arguments: Any) -> "Future[T]":
+    """Run a blocking step on a thread. It goes on, and is waited for, even if its caller is cancelled."""
+    counted = call.counted()
+    counted.__enter__()
+    pending = _STEPS.submit(contextvars.copy_context().run, step, *arguments)
+    pending.add_done_callback(lambda _: counted.__exit__(None, None, None))
+    return pending
+
+
+async def _outcome(call: Call, pending: "Future[T]") -> T:
+    awaited = asyncio.wrap_future(pending)
+    try:
+        return await asyncio.shield(awaited)
+    except asyncio.CancelledError:
+        awaited.add_done_callback(lambda done: done.exception())
+        call.halt_for_reconciling()
+        raise

@@ -1,0 +1,131 @@
+"""Which ledger entry a call is: a new one, or one that an earlier run of its task made.
+
+Concurrent calls can arrive in another order each time, so a call is matched by its arguments, and numbered
+only when it is new. Equal calls match equal entries one by one, and so keep separate keys.
+"""
+
+import time
+from dataclasses import dataclass
+from typing import Any
+
+from perdure.core.codec.decoding import decode
+from perdure.core.codec.digest import digest
+from perdure.core.errors import NotDone
+from perdure.core.messages import BLOCK_PREFIX
+from perdure.core.task_exits import Hold
+from perdure.core.text import brief, jsonable, readable
+from perdure.core.types.declaration import Declaration, Done
+from perdure.storage.tables import ledger
+from perdure.storage.tables.ledger import Entry, Intent
+from perdure.tasks.context import Scope
+from perdure.threads import answers, forks
+
+
+@dataclass(frozen=True)
+class Matcher:
+    declared: Declaration
+    scope: Scope
+    arguments: dict[str, Any]
+    fingerprint: str
+    tool_call: str | None
+
+    def match(self) -> Intent | Done:
+        """`Done` if a person has ruled that an earlier, different call stands for this one."""
+        if (key := self.declared.business_key(self.arguments)) is not None:
+            return self._intent(digest(self.declared.name, key), key, None)
+        scope, name = self.scope, self.declared.name
+        patience = time.monotonic() + scope.attempt.lease_seconds
+        with scope.lock:
+            if name not in scope.unclaimed:
+                earlier = scope.attempt.write(lambda session: ledger.calls_in(session, scope.place, name))
+                scope.unclaimed[name] = earlier
+                scope.counts[f"effect {name}"] = max((each.ordinal or 0 for each in earlier), default=-1) + 1
+            unclaimed, may_inherit = scope.unclaimed[name], scope.attempt.thread.fork_salt is not None
+            while True:
+                if same := next((each for each in unclaimed if each.fingerprint == self.fingerprint), None):
+                    self._claim(same)
+                    return self._intent(same.id, same.key, same.ordinal)
+                other = next((each for each in unclaimed if each.may_have_happened), None)
+                if other is None and may_inherit:
+                    unclaimed += self._inherit()
+                    may_inherit = False
+                    continue
+                if other is None:
+                    ordinal = scope.next_number(f"effect {name}")
+                    key = digest(scope.place, name, ordinal)
+                    return self._intent(key, key, ordinal)
+                ruling = self._ruling(other)
+                if ruling is None and time.monotonic() < patience:
+                    # The earlier call may belong to a concurrent branch that has not got to it yet.
+                    scope.lock.wait(patience - time.monotonic())
+                    continue
+                if ruling is None:
+                    raise self._conflict(other)
+                self._claim(other)
+                may_inherit = False
+                if isinstance(ruling, Done):
+                    return ruling
+
+    def settle_business_conflict(self, other: Entry) -> Done:
+        """The key has been used with other arguments, here or in another thread."""
+        self.scope.attempt.write(
+            lambda session: ledger.use(session, self.scope.attempt.thread.id, other.id, self.scope.tasks)
+        )
+        ruling = self._ruling(other)
+        if ruling is None:
+            raise self._conflict(other)
+        if not isinstance(ruling, Done):
+            raise NotDone(f"{other.name} was not sent: its key {other.key!r} is in use with other arguments.")
+        return ruling
+
+    def _inherit(self) -> list[Entry]:
+        """In a fork that reuses receipts: the source's entry for this call, which now becomes this task's."""
+        scope, name = self.scope, self.declared.name
+        call = scope.place, scope.counts[f"effect {name}"], scope.node, scope.tasks
+        taken = scope.attempt.write(
+            lambda s: forks.inherit(s, scope.attempt.thread.id, name, self.fingerprint, *call)
+        )
+        scope.counts[f"effect {name}"] += len(taken)
+        return taken
+
+    def _claim(self, entry: Entry) -> None:
+        self.scope.unclaimed[entry.name].remove(entry)
+        self.scope.lock.notify_all()
+
+    def _ruling(self, other: Entry) -> Done | bool | None:
+        """None if nobody has ruled on the conflict, and False if it was ruled not done."""
+        attempt, question = self.scope.attempt, self._question(other)
+        ruled = attempt.write(lambda session: answers.winning_value(session, attempt.thread.id, question))
+        if ruled is None or not ruled["done"]:
+            return ruled and False
+        return Done(
+            ruled["receipt"] if "receipt" in ruled or other.receipt is None else decode(other.receipt)
+        )
+
+    def _question(self, other: Entry) -> str:
+        return BLOCK_PREFIX + digest(self.scope.place, other.id, "conflict")
+
+    def _conflict(self, other: Entry) -> Hold:
+        why = (
+            f"{other.name} was already sent with {brief(readable(other.arguments), 200)}, "
+            f"and is now called with {brief(readable(self.arguments), 200)}."
+        )
+        asked = {"effect": other.id, "problem": "conflict", "why": why, "arguments": jsonable(self.arguments)}
+        return Hold(self._question(other), asked)
+
+    def _intent(self, id: str, key: str, ordinal: int | None) -> Intent:
+        declared, scope = self.declared, self.scope
+        return Intent(
+            id,
+            key,
+            declared.name,
+            scope.place,
+            ordinal,
+            scope.node,
+            declared.idempotent,
+            self.fingerprint,
+            declared.origin,
+            self.tool_call,
+            scope.attempt.undoing,
+            scope.tasks,
+        )

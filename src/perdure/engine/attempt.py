@@ -1,0 +1,218 @@
+"""Claiming a thread for one activity attempt, and watching over its visit until it ends or must stop."""
+
+import asyncio
+import functools
+import logging
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass, field
+
+from perdure.core.errors import PerdureError, Unavailable
+from perdure.core.messages import Advance, Kind, Outcome
+from perdure.core.metrics import TAKEOVERS
+from perdure.core.settings import Settings
+from perdure.core.task_exits import Abort, LeaseLost, Stopped
+from perdure.engine.burst import Burst, Pace
+from perdure.engine.loader.served import ServedGraph
+from perdure.engine.progress import Observer
+from perdure.engine.results import Changes
+from perdure.engine.state.snapshot import ReadAhead
+from perdure.engine.step import HALTED, Visit
+from perdure.storage.artifacts import Shelf
+from perdure.storage.database import Database, Session
+from perdure.storage.tables import budgets, replies, threads
+from perdure.storage.tables import timers as timer_table
+from perdure.storage.tables.leases import WHOLE, Lease, Token
+from perdure.storage.tables.threads import Stage, Stop, ThreadRecord
+from perdure.tasks.context import Attempt, drain
+from perdure.tasks.crash_points import CrashHook
+from perdure.tasks.events import Courier
+from perdure.tasks.meter import Meter
+from perdure.threads import timers
+from perdure.threads.authorizer import Authority
+
+logger = logging.getLogger("perdure")
+
+LOOK_SECONDS = 0.2
+"""How often a running visit looks whether it must stop."""
+SPARE_SECONDS = 60
+"""How long a pause or a cancel waits for an effect that is under way."""
+
+
+class UnknownThread(PerdureError):
+    """The thread is not in this worker's database."""
+
+
+class Lookout:
+    """Which threads have been told to stop. One query serves all of a worker's visits.
+
+    Temporal could cancel the activities, but only in reply to a heartbeat, and each of those is a write.
+    """
+
+    def __init__(self, database: Database) -> None:
+        self._database, self._lock = database, asyncio.Lock()
+        self._stopping, self._as_of = set[str](), 0.0
+
+    async def sees(self, thread_id: str) -> bool:
+        async with self._lock:
+            if (now := time.monotonic()) - self._as_of > LOOK_SECONDS * 0.9:
+                with suppress(Unavailable):
+                    self._stopping, self._as_of = await self._database.read(threads.being_stopped), now
+        return thread_id in self._stopping
+
+
+@dataclass(frozen=True)
+class Stepper:
+    """Runs one graph's threads."""
+
+    graph: ServedGraph
+    database: Database
+    settings: Settings
+    authority: Authority
+    lookout: Lookout
+    courier: Courier
+    observe: Observer
+    crash: CrashHook
+    _read_ahead: ReadAhead = field(default_factory=ReadAhead, init=False)
+
+    @functools.cached_property
+    def _shelf(self) -> Shelf:
+        return Shelf(self.settings.artifacts, self.database.cipher)
+
+    @functools.cached_property
+    def _pace(self) -> Pace | None:
+        is_bursting = (self.graph.rules.mode or self.settings.mode) == "burst"
+        return Pace(self.settings.burst_seconds) if is_bursting else None
+
+    async def advance(
+        self,
+        request: Advance,
+        run_id: str,
+        attempt_number: int,
+        clock_lead: float,
+        may_burst: Callable[[], bool],
+    ) -> Outcome:
+        """`clock_lead` is how far Temporal's clock is ahead of ours, as it is when a test skips time."""
+        work, execution, settings = request.work, request.execution, self.settings
+        slot = WHOLE if work is None or work.whole else work.share
+        lease = Lease(execution.thread, slot, Token(execution.number, request.sequence, attempt_number))
+        meter, burst = Meter(execution.thread), Burst(self._pace, execution.thread, may_burst)
+        TAKEOVERS.labels(self.graph.name).inc(attempt_number > 1)
+        if attempt_number > 1:
+            logger.info(
+                "Attempt %d takes over the lease.", attempt_number, extra={"thread_id": execution.thread}
+            )
+
+        ahead, earlier, found = (
+            self._read_ahead.take(execution.thread, work),
+            set[Token](),
+            list[ThreadRecord](),
+        )
+
+        def claim(session: Session) -> None:
+            """For a node it is one round trip to the database, so nothing in it waits for a row."""
+            lease.claim(session, earlier.add if ahead else None)
+            if work is None:
+                threads.note_run(session, execution.thread, run_id)
+                self._apply_limits(session, threads.get(session, execution.thread), clock_lead)
+            threads.ask_for(session, execution.thread, found.append)
+            meter.read(session)
+            burst.begin(session, is_plan=work is None)
+
+        try:
+            await self.database.write(claim)
+            attempt = Attempt(
+                database=self.database,
+                lease=lease,
+                thread=found[-1],
+                authority=self.authority,
+                rules=self.graph.rules,
+                clock=lambda: time.time() + clock_lead,
+                lease_seconds=settings.lease_seconds,
+                max_attempts=settings.max_attempts,
+                crash=self.crash,
+                meter=meter,
+                shelf=self._shelf,
+            )
+            changes = Changes(attempt, notify=bool(self.graph.rules.notify or settings.webhook_url))
+            reading = ahead.reading if ahead and ahead.token == max(earlier, default=None) else None
+            visit = Visit(self.graph, request, changes, burst, reading, self.observe)
+            with self.courier.serving(attempt.narrator, lambda: attempt.write(lambda session: None)):
+                outcome = await self._watch(attempt, visit)
+            if visit.has_closed_a_step and outcome.next and outcome.next[0].whole:
+                self._read_ahead.begin(attempt, outcome.next[0])
+            return outcome
+        except LeaseLost:
+            await self._require_known(execution.thread)
+            return Outcome(kind=Kind.ADRIFT)  # if Temporal has given up on this attempt, nobody reads that
+        except Abort as abort:
+            raise Unavailable(str(abort)) from None
+
+    async def _require_known(self, thread_id: str) -> None:
+        if await self.database.read(lambda session: threads.find(session, thread_id)) is None:
+            raise UnknownThread(
+                f"Thread {thread_id!r} is not in this worker's database, {self.database.name}. "
+                "Clients and workers need the same PERDURE_DATABASE_URL, or the same PERDURE_HOME."
+            )
+
+    def _apply_limits(self, session: Session, thread: ThreadRecord, clock_lead: float) -> None:
+        """Those of perdure.toml, where the thread has none of its own."""
+        rules = self.graph.rules
+        if thread.stopping:
+            threads.drop_value(session, thread.id, "error")  # of a task that failed as it was being stopped
+        if thread.is_ending or thread.compensating:
+            return
+        for agent, budget in [
+            (budgets.WHOLE, rules.budget),
+            *((n, a.budget) for n, a in rules.agents.items()),
+        ]:
+            if budget:
+                budgets.set_limits(session, thread.id, agent, budget, replace=False)
+        deadline = timer_table.deadline(session, thread.id)
+        if deadline is None and rules.deadline is not None and thread.stage is not Stage.ADMITTED:
+            timer_table.set_deadline(session, thread.id, rules.deadline - (time.time() - thread.updated_at))
+        elif deadline is None:
+            return
+        timer_table.move_to_temporals_clock(session, thread.id, clock_lead)
+        if (
+            deadline := timer_table.deadline(session, thread.id)
+        ) is not None and deadline <= time.time() + clock_lead:
+            timer_table.set_deadline(session, thread.id, None)
+            threads.stop(session, thread, Stop.FAIL, timers.past_deadline(deadline))
+
+    async def _watch(self, attempt: Attempt, visit: Visit) -> Outcome:
+        running = asyncio.ensure_future(visit.run())
+        try:
+            while not (await asyncio.wait([running], timeout=LOOK_SECONDS))[0]:
+                if await self._must_stop(attempt):
+                    await _stop(running, attempt, Stopped("The thread was stopped."), SPARE_SECONDS)
+                    break
+            else:
+                with suppress(Stopped):
+                    return running.result()
+        except BaseException:
+            await _stop(running, attempt, Abort("The attempt was cancelled."), attempt.lease_seconds)
+            raise
+        await attempt.awrite(
+            lambda session: replies.keep(session, attempt.thread.id, dict(attempt.tool_replies))
+        )
+        return HALTED
+
+    async def _must_stop(self, attempt: Attempt) -> bool:
+        meter = attempt.meter
+        if not attempt.thread.stopping and await self.lookout.sees(attempt.thread.id):
+            return True
+        return meter.is_limited(at_work := meter.at_work, ["seconds"]) and bool(
+            await attempt.awrite(lambda session: meter.hold(session, at_work, ["seconds"], ""))
+        )
+
+
+async def _stop(running: "asyncio.Future[Outcome]", attempt: Attempt, why: Abort, patience: float) -> None:
+    """Effects under way are given time to finish: one that is cut short has an unknown outcome."""
+    attempt.ended = attempt.ended or why
+    with suppress(TimeoutError):
+        await asyncio.wait_for(drain(attempt.in_flight), patience)
+    running.cancel()
+    running.add_done_callback(lambda done: done.cancelled() or done.exception())
+    await asyncio.wait([running], timeout=attempt.lease_seconds)  # one that will not stop is fenced off

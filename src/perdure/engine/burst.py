@@ -1,0 +1,75 @@
+"""Burst mode: when an activity goes on into the next step, in place of handing it back to the workflow.
+
+It goes on only where the workflow would do nothing but schedule one more activity.
+"""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from time import monotonic
+
+from perdure.core.messages import Agenda, Work
+from perdure.storage.database import Session
+from perdure.storage.tables import notices, threads
+
+SLOW_SHARE = 0.2
+"""A node that takes this share of a burst's time is slow."""
+SETUP_SHARE, MAX_STRETCH = 0.02, 4
+"""In a busy worker all nodes seem slow, and more activities would only make it busier. So a burst
+is stretched until setting up its activity is this share of it, but at most by this factor."""
+
+
+class Pace:
+    """Which of a graph's nodes were quick the last time that this worker ran them."""
+
+    def __init__(self, seconds: float) -> None:
+        self.seconds = seconds
+        """How long an activity may go on taking up steps."""
+        self.was_quick: dict[str, bool] = {}
+
+
+class Burst:
+    """One activity's permit. With no `pace` it permits nothing, which is step mode."""
+
+    def __init__(self, pace: Pace | None, thread_id: str, is_allowed: Callable[[], bool]) -> None:
+        self._pace, self._thread_id, self._is_allowed = pace, thread_id, is_allowed
+        self._is_open = pace is not None and is_allowed()
+        self._began, self._has_run = monotonic(), False
+        self._seconds = pace.seconds * MAX_STRETCH if pace else 0
+        self._orders: int | None = None
+
+    @property
+    def is_open(self) -> bool:
+        return self._is_open
+
+    def begin(self, session: Session, *, is_plan: bool) -> None:
+        """Call as the lease is claimed. A plan may have set a timer, which the workflow must hear of."""
+        self.look(session)
+        if self._is_open and is_plan and notices.agenda(session, self._thread_id) != Agenda():
+            self._is_open = False
+
+    def look(self, session: Session) -> None:
+        """Call as each step is committed. Any new order, such as a pause or a budget, ends the burst."""
+        if self._is_open:
+            threads.attend(session, self._thread_id, self._heed)
+
+    def _heed(self, is_stopping: bool, orders: int) -> None:
+        self._is_open &= not is_stopping and self._orders in (None, orders)
+        self._orders = orders
+
+    @contextmanager
+    def running(self, node: str | None) -> Iterator[None]:
+        began = monotonic()
+        if self._pace and node and not self._has_run:
+            usual = self._pace.seconds
+            self._seconds = min(max(usual, (began - self._began) / SETUP_SHARE), usual * MAX_STRETCH)
+        yield
+        if self._pace and node:
+            self._pace.was_quick[node] = is_quick = monotonic() - began < self._seconds * SLOW_SHARE
+            self._is_open, self._has_run = self._is_open and is_quick, True
+
+    def takes(self, work: Work) -> bool:
+        """A node that is new to this worker may follow another, but never runs under the name of a plan."""
+        pace = self._pace
+        if pace is None or not self._is_open or monotonic() > self._began + self._seconds:
+            return False
+        return work.whole and self._is_allowed() and pace.was_quick.get(work.node, self._has_run)

@@ -1,0 +1,117 @@
+"""Telling a passing fault, which is worth another attempt, from a bug, which is not."""
+
+import errno
+import socket
+import ssl
+import time
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass
+from email.utils import parsedate_to_datetime
+from typing import Any
+
+from langgraph.errors import NodeTimeoutError
+
+from perdure.core.errors import Expired
+
+MAX_BACKOFF_SECONDS = 60
+MAX_RETRY_AFTER_SECONDS = 3600
+
+# By package and class name, so that none of these libraries need be installed.
+_PASSING_CLASSES = {
+    "aiohttp": {"ClientConnectionError", "ClientPayloadError"},
+    "anthropic": {"APIConnectionError"},
+    "asyncpg": {"PostgresConnectionError", "CannotConnectNowError"},
+    "botocore": {"ConnectionError", "HTTPClientError"},
+    "groq": {"APIConnectionError"},
+    "http": {"IncompleteRead"},
+    "httpx": {"NetworkError", "ProxyError", "RemoteProtocolError", "TimeoutException"},
+    "httpx2": {"NetworkError", "ProxyError", "RemoteProtocolError", "TimeoutException"},
+    "openai": {"APIConnectionError"},
+    "psycopg": {"OperationalError"},
+    "psycopg2": {"OperationalError"},
+    "redis": {"ConnectionError", "TimeoutError"},
+    "requests": {"ChunkedEncodingError", "ConnectionError", "Timeout"},
+    "urllib3": {"NewConnectionError", "ProtocolError", "TimeoutError"},
+}
+_NETWORK_DOWN = {errno.EHOSTDOWN, errno.EHOSTUNREACH, errno.ENETDOWN, errno.ENETUNREACH}
+_BUGS = (ArithmeticError, AssertionError, AttributeError, LookupError, NameError, TypeError, ValueError)
+
+
+@dataclass(frozen=True)
+class Fault:
+    retry_after: float = 0
+
+    def delay(self, earlier_faults: int) -> float:
+        backoff = min(2.0 ** min(earlier_faults, 10), MAX_BACKOFF_SECONDS)
+        return max(backoff, min(self.retry_after, MAX_RETRY_AFTER_SECONDS))
+
+
+def passing_fault(error: BaseException, governed: Collection[BaseException] = ()) -> Fault | None:
+    """None for a bug, and for an error in `governed`: the user's own policy has had its say on those."""
+    chain = list(causes(error))
+    if any(
+        isinstance(each, NodeTimeoutError | Expired) or any(each is seen for seen in governed)
+        for each in chain
+    ):
+        return None
+    if any(isinstance(each, ssl.SSLCertVerificationError) for each in chain):
+        return None
+    for each in chain:
+        if isinstance(each, BaseExceptionGroup):
+            faults = [passing_fault(member, governed) for member in each.exceptions]
+            return Fault(max(fault.retry_after for fault in faults if fault)) if all(faults) else None
+        if (status := _http_status(each)) is not None:
+            passing = status in (408, 429) or (status >= 500 and status not in (501, 505))
+            return Fault(_retry_after(each)) if passing else None
+        if _is_network_fault(each):
+            return Fault()
+        if isinstance(each, _BUGS):
+            return None
+    return None
+
+
+def causes(error: BaseException | None) -> Iterator[BaseException]:
+    """The error, then what it was raised `from`. One that merely arose while handling it is its own."""
+    for _ in range(20):
+        if error is None:
+            return
+        yield error
+        reason = getattr(error, "reason", None)  # urllib's URLError wraps without `from`
+        error = error.__cause__ or (reason if isinstance(reason, BaseException) else None)
+
+
+def _is_network_fault(error: BaseException) -> bool:
+    if isinstance(error, ConnectionError | TimeoutError | socket.gaierror):
+        return True
+    if isinstance(error, OSError) and error.errno in _NETWORK_DOWN:
+        return True
+    return any(
+        c.__name__ in _PASSING_CLASSES.get(c.__module__.partition(".")[0], ()) for c in type(error).__mro__
+    )
+
+
+def _http_status(error: BaseException) -> int | None:
+    response = getattr(error, "response", None)
+    found: list[Any] = [
+        getattr(h, name, None) for h in (error, response) for name in ("status_code", "status")
+    ]
+    if isinstance(response, dict):  # botocore
+        found.append(response.get("ResponseMetadata", {}).get("HTTPStatusCode"))
+    if type(error).__module__.startswith("google."):
+        found.append(getattr(error, "code", None))
+    return next((status for status in found if isinstance(status, int) and 400 <= status < 600), None)
+
+
+def _retry_after(error: BaseException) -> float:
+    headers: Any = getattr(getattr(error, "response", None), "headers", None) or getattr(
+        error, "headers", None
+    )
+    pairs = headers.items() if hasattr(headers, "items") else ()
+    text = next((str(value) for name, value in pairs if str(name).lower() == "retry-after"), "0")
+    try:
+        return max(0.0, float(text))
+    except ValueError:
+        try:
+            return parsedate_to_datetime(text).timestamp() - time.time()
+        except ValueError:
+            return 0

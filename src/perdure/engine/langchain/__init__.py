@@ -1,0 +1,1 @@
+"""What Perdure does with LangChain's models, tools and messages."""

@@ -1,0 +1,112 @@
+"""Telling the event log what chat models write, as they write it, and nodes' own custom events."""
+
+import json
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from typing import Any
+from uuid import UUID
+
+from langchain_core.callbacks import BaseCallbackHandler
+from langchain_core.messages import BaseMessage
+from langchain_core.outputs import LLMResult
+from langgraph.constants import TAG_NOSTREAM
+
+from perdure.core.codec import secrets
+from perdure.core.text import jsonable
+from perdure.tasks.context import Scope, here
+
+
+@dataclass
+class _Reply:
+    """One model call's message."""
+
+    scope: Scope
+    id: str
+    has_begun: bool = False
+    calls: dict[Any, tuple[str, str]] = field(default_factory=dict)
+    """The ids and names of its tool calls, by their index."""
+    held: dict[tuple[str, str] | None, str] = field(default_factory=dict)
+    """By tool call, or None for the text: an end that may turn out to be the start of a credential."""
+
+    def add(self, message: BaseMessage, calls: list[Any]) -> None:
+        text = str(message.text)
+        if not self.has_begun:
+            self.id, self.has_begun = message.id or self.id, bool(text or calls)
+        if text:
+            self._piece(None, text)
+        for piece in calls:
+            index = piece.get("index")
+            if piece.get("id") and self.calls.get(index, ("",))[0] != piece["id"]:
+                self.calls[index] = piece["id"], piece.get("name") or ""
+            if index in self.calls:
+                self._piece(self.calls[index], piece.get("args") or "")
+
+    def finish(self, message: BaseMessage) -> None:
+        if not self.has_begun:
+            whole = getattr(message, "tool_calls", ())
+            self.add(message, [{**call, "args": json.dumps(jsonable(call["args"]))} for call in whole])
+        for call, text in self.held.items():
+            if text:
+                self._tell(call, text)
+        self.end("message_finished", id=message.id or self.id)
+
+    def end(self, how: str, **data: Any) -> None:
+        if self.has_begun:
+            self.scope.tell(how, message=self.id, **data)
+
+    def _piece(self, call: tuple[str, str] | None, text: str) -> None:
+        text = secrets.redact(self.held.get(call, "") + text)
+        cut = len(text) - secrets.unfinished(text)
+        self.held[call] = text[cut:]
+        if cut or call:
+            self._tell(call, text[:cut])
+
+    def _tell(self, call: tuple[str, str] | None, text: str) -> None:
+        if call is None:
+            self.scope.tell("token", message=self.id, text=text)
+        else:
+            self.scope.tell("tool_call", message=self.id, id=call[0], name=call[1], arguments=text)
+
+
+class _Listener(BaseCallbackHandler):
+    """One for each task, so that what it holds of a call that was cut short goes with the task."""
+
+    run_inline = True
+    ignore_agent = ignore_chain = ignore_retriever = ignore_retry = True
+
+    def __init__(self) -> None:
+        self._replies: dict[UUID, _Reply] = {}
+
+    def on_chat_model_start(self, *arguments: Any, run_id: UUID, tags: Any = None, **_: Any) -> None:
+        if (scope := here().scope) and TAG_NOSTREAM not in (tags or ()):
+            self._replies[run_id] = _Reply(scope, f"lc_run--{run_id}")
+
+    def on_llm_new_token(self, token: Any, *, run_id: UUID, chunk: Any = None, **_: Any) -> None:
+        if (reply := self._replies.get(run_id)) and (message := getattr(chunk, "message", None)):
+            reply.add(message, getattr(message, "tool_call_chunks", []))
+
+    def on_llm_end(self, response: LLMResult, *, run_id: UUID, **_: Any) -> None:
+        if (reply := self._replies.pop(run_id, None)) and any(response.generations[:1]):
+            reply.finish(response.generations[0][0].message)  # type: ignore[union-attr]
+
+    def on_llm_error(self, error: BaseException, *, run_id: UUID, **_: Any) -> None:
+        if reply := self._replies.pop(run_id, None):
+            reply.end("message_dropped")
+
+    def on_custom_event(self, name: str, data: Any, **_: Any) -> None:
+        if scope := here().scope:
+            scope.tell("custom", node=scope.node, name=name, value=data)
+
+
+listener: ContextVar[_Listener | None] = ContextVar("perdure_token_listener", default=None)
+
+
+@contextmanager
+def hearing_models() -> Iterator[None]:
+    token = listener.set(listener.get() or _Listener())
+    try:
+        yield
+    finally:
+        listener.reset(token)

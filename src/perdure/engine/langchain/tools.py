@@ -1,0 +1,190 @@
+"""Running a node or a LangChain tool as an effect, because `perdure.toml` says so.
+
+Importing this module hooks `BaseTool.run` and `arun`. Outside a Perdure task they are as they were.
+"""
+
+import copy
+import dataclasses
+import functools
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
+from typing import Any, cast
+
+from langchain_core.messages import ToolMessage
+from langchain_core.messages.tool import ToolOutputMixin
+from langchain_core.runnables import Runnable, RunnableConfig
+from langchain_core.tools import BaseTool
+from langchain_core.utils.pydantic import get_fields
+from langgraph.pregel import Pregel
+from pydantic import BaseModel, ValidationError
+
+from perdure.core.codec.digest import digest
+from perdure.core.errors import Rejected
+from perdure.core.text import readable
+from perdure.core.types.declaration import Declaration
+from perdure.effects.call import Call, aperform, perform
+from perdure.effects.decorator import conform
+from perdure.tasks.context import Scope, being, here
+
+
+class ProtectedNode(Runnable[Any, Any]):
+    """Its arguments are the node's input, and its receipt is what the node returns."""
+
+    def __init__(self, node: Runnable[Any, Any], declared: Declaration, volatile: Collection[str]) -> None:
+        self._node, self._declared, self._volatile = node, declared, volatile
+
+    def invoke(self, input: Any, config: RunnableConfig | None = None, **kwargs: Any) -> Any:
+        return perform(
+            self._call(input), lambda edits: self._node.invoke(_edited(input, edits), config, **kwargs)
+        )
+
+    async def ainvoke(self, input: Any, config: RunnableConfig | None = None, **kwargs: Any) -> Any:
+        return await aperform(
+            self._call(input), lambda edits: self._node.ainvoke(_edited(input, edits), config, **kwargs)
+        )
+
+    def _call(self, input: Any) -> Call:
+        return _call(self._declared, {k: v for k, v in _fields(input).items() if k not in self._volatile})
+
+
+def names_in(graph: Pregel[Any, Any, Any, Any]) -> tuple[set[str], set[str]]:
+    """The nodes and tools that can be seen without running the graph."""
+    nodes = [each for member in _family(graph) for each in member.nodes.items()]
+    tools = {name for _, node in nodes for name in getattr(node.bound, "tools_by_name", ())}
+    return {name for name, _ in nodes}, tools
+
+
+def _family(graph: Pregel[Any, Any, Any, Any]) -> Iterator[Pregel[Any, Any, Any, Any]]:
+    yield graph
+    yield from (inner for _, inner in graph.get_subgraphs(recurse=True) if isinstance(inner, Pregel))
+
+
+def _call(declared: Declaration, arguments: dict[str, Any]) -> Call:
+    def revise(edits: dict[str, Any]) -> dict[str, Any]:
+        return {name: conform(value, None, arguments[name]) for name, value in edits.items()}
+
+    scope = here().scope
+    assert scope is not None
+    return Call(declared, scope, arguments, revise)
+
+
+def _fields(input: Any) -> dict[str, Any]:
+    if isinstance(input, dict | BaseModel):
+        return dict(input)
+    if dataclasses.is_dataclass(input):
+        return {field.name: getattr(input, field.name) for field in dataclasses.fields(input)}
+    return {"input": input}
+
+
+def _edited(input: Any, edits: dict[str, Any]) -> Any:
+    if not edits:
+        return input
+    if isinstance(input, dict):
+        return input | edits
+    if not isinstance(input, BaseModel) and not dataclasses.is_dataclass(input):
+        return edits["input"]
+    changed = copy.copy(input)
+    for name, value in edits.items():
+        object.__setattr__(changed, name, value)
+    return changed
+
+
+class _ToolCall:
+    def __init__(self, tool: BaseTool, input: Any, id: str | None) -> None:
+        self._tool, self._input, self._id = tool, input, id
+        self._attempt = cast(Scope, here().scope).attempt
+
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        try:
+            with being(dataclasses.replace(here(), tool_call=self._id or here().tool_call)):
+                yield
+        except BaseException as stop:
+            self._attempt.time_questions(stop, self._attempt.rules.timers.get(self._tool.name))
+            raise
+
+    def noting(self, reply: Any) -> Any:
+        """If the task is stopped before its other tools finish, a later turn keeps this one's reply."""
+        if self._id is not None and isinstance(reply, ToolMessage):
+            self._attempt.tool_replies[self._id] = reply
+            # The log needs the id that the state will have, and a task that runs again must make the same.
+            scope = cast(Scope, here().scope)
+            reply.id = reply.id or digest(scope.place, self._id, scope.next_number(f"reply {self._id}"))
+            scope.tell(
+                "tool_result", message=reply.id, id=self._id, content=reply.content, status=reply.status
+            )
+        return reply
+
+    def as_effect(self) -> Call | None:
+        """None if the tool is not protected, or if it will turn these arguments down before it acts."""
+        scope = here().scope
+        declared = scope and scope.attempt.rules.tools.get(self._tool.name)
+        if not declared:
+            return None
+        schema, arguments = self._tool.tool_call_schema, _fields(self._input)
+        if isinstance(self._input, dict) and isinstance(schema, type) and issubclass(schema, BaseModel):
+            injected = get_fields(self._tool.get_input_schema()).keys() - schema.model_fields.keys()
+            arguments = {name: value for name, value in arguments.items() if name not in injected}
+            try:
+                schema.model_validate(arguments)
+            except ValidationError:
+                if not declared.approval:  # a guarded tool never runs on the chance that it will not act
+                    return None
+        return _call(declared, arguments)
+
+    def reply(self, receipt: Any) -> Any:
+        """A receipt may be from a lookup, from a person, or from a call with another id."""
+        if self._id is None:
+            return receipt
+        if isinstance(receipt, ToolMessage):
+            return receipt.model_copy(update={"tool_call_id": self._id})
+        parts = receipt if isinstance(receipt, list) and receipt else [receipt]
+        if all(isinstance(each, ToolOutputMixin) for each in parts):
+            return receipt
+        text = receipt if isinstance(receipt, str) else readable(receipt)
+        return ToolMessage(text, tool_call_id=self._id, name=self._tool.name)
+
+    def refusal(self, rejection: Rejected) -> ToolMessage:
+        """The model is told of a rejection, and the thread goes on."""
+        if self._id is None:
+            raise rejection
+        return ToolMessage(str(rejection), tool_call_id=self._id, name=self._tool.name, status="error")
+
+
+def _hook_tools() -> None:
+    run, arun = BaseTool.run, BaseTool.arun
+
+    @functools.wraps(run)
+    def run_here(self: BaseTool, tool_input: Any, *args: Any, **kwargs: Any) -> Any:
+        def stock(edits: dict[str, Any]) -> Any:
+            return run(self, _edited(tool_input, edits), *args, **kwargs)
+
+        if here().scope is None:
+            return stock({})
+        use = _ToolCall(self, tool_input, kwargs.get("tool_call_id"))
+        try:
+            with use.running():
+                return use.noting(use.reply(perform(call, stock)) if (call := use.as_effect()) else stock({}))
+        except Rejected as rejection:
+            return use.noting(use.refusal(rejection))
+
+    @functools.wraps(arun)
+    async def arun_here(self: BaseTool, tool_input: Any, *args: Any, **kwargs: Any) -> Any:
+        async def stock(edits: dict[str, Any]) -> Any:
+            return await arun(self, _edited(tool_input, edits), *args, **kwargs)
+
+        if here().scope is None:
+            return await stock({})
+        use = _ToolCall(self, tool_input, kwargs.get("tool_call_id"))
+        try:
+            with use.running():
+                return use.noting(
+                    use.reply(await aperform(call, stock)) if (call := use.as_effect()) else await stock({})
+                )
+        except Rejected as rejection:
+            return use.noting(use.refusal(rejection))
+
+    BaseTool.run, BaseTool.arun = run_here, arun_here  # type: ignore[method-assign]
+
+
+_hook_tools()

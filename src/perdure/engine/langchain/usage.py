@@ -1,0 +1,98 @@
+"""Watching the model calls that nodes make through LangChain, to count their tokens and their cost."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import Any
+from uuid import UUID
+
+from langchain_core.callbacks import BaseCallbackHandler
+from langchain_core.messages.utils import count_tokens_approximately
+from langchain_core.outputs import LLMResult
+
+from perdure.core.task_exits import Obstacle
+from perdure.tasks.context import Scope, here
+from perdure.tasks.meter import RUNNING_COSTS
+
+
+class _Watcher(BaseCallbackHandler):
+    """One for each task, so that what it holds of a call that was cut short goes with the task."""
+
+    raise_error = run_inline = True
+    ignore_agent = ignore_chain = ignore_custom_event = ignore_retriever = ignore_retry = True
+
+    def __init__(self) -> None:
+        self._models: dict[UUID, str | None] = {}
+        self._prompts: dict[UUID, Any] = {}
+        self._streamed: set[UUID] = set()
+
+    def on_llm_start(self, *arguments: Any, run_id: UUID, metadata: Any = None, **_: Any) -> None:
+        if (scope := here().scope) is None:
+            return
+        if halt := scope.attempt.ended:  # a sync node's thread outlives a pause
+            raise scope.halt(halt)
+        if here().key is None:  # halting inside an effect would put its outcome in doubt
+            scope.spend(RUNNING_COSTS)
+        self._models[run_id] = (metadata or {}).get("ls_model_name")
+        self._prompts[run_id] = arguments[1][0]
+
+    on_chat_model_start = on_llm_start
+
+    def on_llm_new_token(self, *arguments: Any, run_id: UUID, **_: Any) -> None:
+        self._streamed.add(run_id)
+        if (scope := here().scope) and scope.attempt.ended and here().key is None:
+            raise scope.halt(scope.attempt.ended)
+
+    def on_llm_error(self, error: BaseException, *, run_id: UUID, **_: Any) -> None:
+        self._prompts.pop(run_id, None)
+
+    def on_llm_end(self, response: LLMResult, *, run_id: UUID, **_: Any) -> None:
+        asked_for, (read, written, answered_by) = self._models.pop(run_id, None), _usage(response)
+        prompt = self._prompts.pop(run_id, None)
+        if not read + written and run_id in self._streamed and isinstance(prompt, list):
+            # Some providers report usage only when they do not stream, and a budget must still hold.
+            replies = [getattr(each, "message", each.text) for each in response.generations[0]]
+            read, written = count_tokens_approximately(prompt), count_tokens_approximately(replies)
+        if (scope := here().scope) is None or not read + written:
+            return
+        price = _price(scope, answered_by) or _price(scope, asked_for)
+        scope.spend(
+            (), tokens=read + written, cost=(read * price[0] + written * price[1]) / 1e6 if price else 0
+        )
+        if price is None and scope.attempt.meter.is_limited(scope.payers, ["cost"]) and here().key is None:
+            model = answered_by or asked_for or ""
+            raise scope.halt(
+                Obstacle(f"The budget limits cost, so add the model {model!r} to [prices] in perdure.toml.")
+            )
+
+
+def _usage(response: LLMResult) -> tuple[int, int, str | None]:
+    """Tokens in, tokens out, and the model's name."""
+    output = response.llm_output or {}
+    message = getattr(response.generations[0][0], "message", None) if any(response.generations[:1]) else None
+    about = getattr(message, "response_metadata", None) or output
+    usage = getattr(message, "usage_metadata", None) or output.get("token_usage") or output.get("usage") or {}
+    usage = dict(usage)
+    return (
+        usage.get("input_tokens") or usage.get("prompt_tokens") or 0,
+        usage.get("output_tokens") or usage.get("completion_tokens") or 0,
+        about.get("model_name") or about.get("model"),
+    )
+
+
+def _price(scope: Scope, model: str | None) -> tuple[float, float] | None:
+    prices = scope.attempt.rules.prices
+    fitting = [start for start in prices if (model or "").startswith(start)]
+    return prices[max(fitting, key=len)] if fitting else None
+
+
+watcher: ContextVar[_Watcher | None] = ContextVar("perdure_model_watcher", default=None)
+
+
+@contextmanager
+def watching_models() -> Iterator[None]:
+    token = watcher.set(watcher.get() or _Watcher())
+    try:
+        yield
+    finally:
+        watcher.reset(token)

@@ -1,0 +1,1 @@
+"""Finding and importing users' graphs, with their perdure.toml and langgraph.json."""

@@ -1,0 +1,185 @@
+"""A graph as a worker holds it: compiled, or a factory to call."""
+
+import inspect
+import logging
+import weakref
+from collections import OrderedDict
+from collections.abc import AsyncIterator
+from contextlib import (
+    AbstractAsyncContextManager,
+    AbstractContextManager,
+    AsyncExitStack,
+    asynccontextmanager,
+)
+from typing import Any
+
+from langchain_core.runnables import RunnableBinding, RunnableConfig
+from langgraph.checkpoint.base import BaseCheckpointSaver
+from langgraph.graph import StateGraph
+from langgraph.pregel import Pregel
+from langgraph.store.base import BaseStore
+from langgraph.store.memory import InMemoryStore
+
+from perdure.core.errors import Refused
+from perdure.core.types.graph_version import Outline
+from perdure.core.types.rules import Rules
+from perdure.core.types.shape import Shape
+from perdure.core.validation import Options, checked_name
+from perdure.engine.langchain.tools import names_in
+from perdure.engine.loader.config_file import check_names
+from perdure.engine.pregel import server_runtime
+from perdure.engine.pregel.inputs import Graph, describe, shape_of
+from perdure.engine.versions.graph_version import outline_of
+from perdure.storage.tables.catalogue import Listing
+
+logger = logging.getLogger("perdure")
+
+_THREADS_REMEMBERED = 64
+
+
+class ServedGraph:
+    """The user's object is only ever read. Perdure's checkpointer is given to each run beside it."""
+
+    def __init__(
+        self,
+        name: str,
+        target: Any,
+        source: str | None = None,
+        rules: Rules | None = None,
+        build: str | None = None,
+    ) -> None:
+        self.rules = rules or Rules()
+        # A thread that blocked for want of a price is looked at again when the version changes.
+        self._build_id = " ".join([build or "", *self.rules.prices]).strip()
+        self._outlines: dict[int, Outline] = {}
+        self.name = checked_name("graph name", name)
+        self.source = source
+        self._factory: Any = None
+        self._graph: Graph | None = None
+        self._by_thread: OrderedDict[str, Graph] = OrderedDict()
+        self._noticed = False
+        if callable(target) and not isinstance(target, type):
+            self._factory = target
+            self._wants = self._parameters()
+        else:
+            self._graph = self._compiled(target)
+
+    async def listing(self, store: BaseStore) -> Listing:
+        """Builds the graph if that takes no config, so that a broken factory stops the worker at once."""
+        if self._factory is not None and self._wants:
+            return Listing(self.name, Shape(validated=True), self.source)
+        async with self.open("", Options(None, {}), store) as graph:
+            return Listing(self.name, shape_of(graph), self.source)
+
+    @asynccontextmanager
+    async def open(self, thread_id: str, options: Options, store: BaseStore) -> AsyncIterator[Graph]:
+        """A context manager is entered around each activity. Any other factory's graph is kept."""
+        if known := self._graph or self._by_thread.get(thread_id):
+            yield known
+            return
+        async with AsyncExitStack() as stack:
+            graph, managed = await self._build(stack, config_for(thread_id, options), options.context, store)
+            if not managed and not self._wants:
+                self._graph = graph
+            elif not managed:
+                self._by_thread[thread_id] = graph
+                if len(self._by_thread) > _THREADS_REMEMBERED:
+                    self._by_thread.popitem(last=False)
+            yield graph
+
+    def outline(self, graph: Graph) -> Outline:
+        if id(graph) not in self._outlines:
+            self._outlines[id(graph)] = outline_of(graph, self._build_id)
+            weakref.finalize(graph, self._outlines.pop, id(graph), None)
+        return self._outlines[id(graph)]
+
+    @property
+    def version(self) -> str | None:
+        """None for a factory that makes a graph for each thread."""
+        return self.outline(self._graph).version if self._graph else None
+
+    def forget(self, thread_id: str) -> None:
+        self._by_thread.pop(thread_id, None)
+
+    async def _build(
+        self, stack: AsyncExitStack, config: RunnableConfig, context: Any, store: BaseStore
+    ) -> tuple[Graph, bool]:
+        arguments = {
+            name: config if kind == "config" else server_runtime(store, context)
+            for name, kind in self._wants.items()
+        }
+        try:
+            made = self._factory(**arguments)
+            if inspect.isawaitable(made):
+                made = await made
+            if isinstance(made, AbstractAsyncContextManager):
+                return self._compiled(await stack.enter_async_context(made)), True
+            if isinstance(made, AbstractContextManager):
+                return self._compiled(stack.enter_context(made)), True
+        except Refused:
+            raise
+        except Exception as error:
+            raise BrokenFactory(f"The factory of graph {self.name!r} raised {describe(error)}") from error
+        return self._compiled(made), False
+
+    def _parameters(self) -> dict[str, str]:
+        wants = {}
+        for name, parameter in inspect.signature(self._factory).parameters.items():
+            hint = str(parameter.annotation)
+            if parameter.kind in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD):
+                continue
+            if "Runtime" in hint or name == "runtime":
+                wants[name] = "runtime"
+            elif "RunnableConfig" in hint or name in ("config", "cfg", "_config", "_"):
+                wants[name] = "config"
+            elif parameter.default is parameter.empty:
+                raise Refused(
+                    f"Graph {self.name!r} is a function that needs the argument {name!r}. A graph factory "
+                    "may take only a RunnableConfig and a ServerRuntime."
+                )
+        return wants
+
+    def _compiled(self, made: Any) -> Graph:
+        if isinstance(made, StateGraph):
+            try:
+                made = made.compile()
+            except ValueError as error:
+                raise Refused(f"Graph {self.name!r} does not compile: {describe(error)}") from None
+        if isinstance(made, RunnableBinding) and isinstance(made.bound, Pregel) and not made.kwargs:
+            made = made.bound.with_config(made.config)
+        if not isinstance(made, Pregel):
+            raise Refused(
+                f"Graph {self.name!r} is a {type(made).__name__}. Perdure runs a compiled graph, "
+                "a StateGraph, an @entrypoint, or a function that returns one."
+            )
+        if not self._noticed:
+            self._notice(made)
+            self._noticed = True
+        return made
+
+    def _notice(self, graph: Graph) -> None:
+        if self.rules.file:
+            check_names(self.rules, self.name, *names_in(graph))
+        if isinstance(graph.checkpointer, BaseCheckpointSaver):
+            kind = type(graph.checkpointer).__name__
+            logger.warning(
+                "Graph %r has its own checkpointer (%s). Perdure's is used in its place.", self.name, kind
+            )
+        if isinstance(graph.store, InMemoryStore):
+            logger.warning(
+                "Graph %r has its own InMemoryStore, which is lost when this process ends. "
+                "Compile the graph without a store to use Perdure's.",
+                self.name,
+            )
+
+
+class BrokenFactory(Refused):
+    """The user's factory raised. The cause tells whether another attempt could help."""
+
+
+def config_for(thread_id: str, options: Options) -> RunnableConfig:
+    config: Any = {
+        **options.config,
+        "configurable": {**options.config.get("configurable", {}), "thread_id": thread_id},
+    }
+    return config  # type: ignore[no-any-return]

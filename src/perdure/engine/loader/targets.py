@@ -1,0 +1,197 @@
+"""From a TARGET on the command line to the user's object. Importing this does not import LangGraph."""
+
+import importlib
+import importlib.util
+import re
+import sys
+import traceback
+from collections.abc import Collection, Sequence
+from pathlib import Path
+from types import ModuleType
+from typing import TYPE_CHECKING, Any
+
+from pydantic import BaseModel, ConfigDict
+
+from perdure.core.errors import Refused
+from perdure.core.settings import load_settings
+from perdure.core.text import brief
+from perdure.engine.loader.project import FILE_NAME, Project
+
+if TYPE_CHECKING:
+    from perdure.engine.loader.served import ServedGraph
+
+_FORMS = f"[NAME=]FILE.py:attr, [NAME=]module:attr, or a graph's name in {FILE_NAME}"
+
+
+class Target(BaseModel):
+    """Stored with each thread, so that a later command can load the same graph from any folder."""
+
+    model_config = ConfigDict(frozen=True)
+
+    name: str
+    file: Path | None = None
+    module: str | None = None
+    attribute: str
+    import_paths: tuple[Path, ...] = ()
+    project: Path | None = None
+    config: Path | None = None
+    """Its perdure.toml. It is remembered, so that a command run from elsewhere drops no protection."""
+
+    def load(self) -> Any:
+        where = str(self.file or self.module)
+        if self.file and not self.file.is_file():
+            raise Refused(f"There is no file {self.file}.")
+        for folder in reversed(self.import_paths):
+            _prefer(folder)
+        try:
+            module = _import_file(self.file) if self.file else importlib.import_module(where)
+        except (Exception, SystemExit) as error:
+            raise Refused(_import_failure(where, error)) from None
+        found: Any = module
+        for part in self.attribute.split("."):
+            if not hasattr(found, part):
+                raise Refused(f"{where} has no {self.attribute!r}.{_suggestion(module)}")
+            found = getattr(found, part)
+        return found
+
+    def served(self, graph: object, build: str | None, *, lend: bool = True) -> "ServedGraph":
+        """What `load` gave, under the rules of its perdure.toml."""
+        from perdure.engine.loader.config_file import read_rules
+        from perdure.engine.loader.served import ServedGraph
+
+        return ServedGraph(
+            self.name, graph, self.model_dump_json(), read_rules(self.config, self.name, lend=lend), build
+        )
+
+
+def resolve(specs: Sequence[str], ignore: Collection[str] = ()) -> list[Target]:
+    """With no `specs`, every graph of the langgraph.json here. A project's env is applied."""
+    here = Project.here()
+    if not specs and here is None:
+        raise Refused(f"Name a graph: there is no {FILE_NAME} here. TARGET is {_FORMS}.")
+    projects: dict[Path, Project] = {}
+    targets: list[Target] = []
+    for spec in specs or [FILE_NAME]:
+        project, names = _in_project(spec, here)
+        if project is None:
+            targets.append(_direct(spec))
+            continue
+        projects[project.path] = project
+        paths, places = tuple(project.import_paths()), project.graphs()
+        targets += [_parse(name, places[name], project.path.parent, paths, project.path) for name in names]
+    for project in projects.values():
+        project.report_unhonoured(ignore)
+    for project in [*projects.values(), *([here] if here and here.path not in projects else [])]:
+        project.apply_env()
+    names = [target.name for target in targets]
+    if twice := next((name for name in names if names.count(name) > 1), None):
+        raise Refused(f"Two graphs are called {twice!r}. Name them, as in NAME=FILE.py:attr.")
+    given = load_settings().config
+    return [t.model_copy(update={"config": find_config(given, t.project, t.file)}) for t in targets]
+
+
+def find_config(setting: Path | None, *beside: Path | None) -> Path | None:
+    """The setting, or else the perdure.toml in this folder, or else the first `beside` one of these files."""
+    if setting:
+        return setting.expanduser().resolve()
+    folders = [Path.cwd(), *(file.parent for file in beside if file)]
+    return next((folder / "perdure.toml" for folder in folders if (folder / "perdure.toml").is_file()), None)
+
+
+def load_reference(reference: str, folder: Path) -> Any:
+    """The object at FILE.py:attr or module:attr, as seen from `folder`."""
+    if ":" not in reference:
+        raise Refused(f"'{brief(reference)}' names no function. Write FILE.py:name or module:name.")
+    return _parse("", reference, folder, (folder,), None).load()
+
+
+def _in_project(spec: str, here: Project | None) -> tuple[Project | None, list[str]]:
+    """The project and the graphs in it that `spec` names: NAME, FILE.json, FILE.json:NAME or FOLDER."""
+    path, _, name = spec.rpartition(":") if ":" in spec else (spec, "", "")
+    if path.endswith(".json"):
+        project = Project.read(Path(path))
+    elif ":" in spec or spec.endswith(".py"):
+        return None, []
+    elif here and spec in here.graphs():
+        project, name = here, spec
+    elif (Path(spec) / FILE_NAME).is_file():
+        project = Project.read(Path(spec) / FILE_NAME)
+    elif here:
+        project, name = here, spec
+    else:
+        return None, []
+    if name and name not in project.graphs():
+        raise Refused(f"Unknown graph {name!r}. {project.path} has: {brief(', '.join(project.graphs()))}.")
+    return project, [name] if name else list(project.graphs())
+
+
+def _direct(spec: str) -> Target:
+    named = re.fullmatch(r"([^=/]+)=(.*)", spec)
+    name, place = named.groups() if named else (None, spec)
+    return _parse(name, place, Path.cwd(), (Path.cwd(),), None)
+
+
+def _parse(name: str | None, place: str, base: Path, paths: tuple[Path, ...], project: Path | None) -> Target:
+    source, _, attribute = place.strip().rpartition(":")
+    if not source or not attribute:
+        example = f" For example, {place.rstrip(':')}:graph." if place.rstrip(":").endswith(".py") else ""
+        raise Refused(f"'{brief(place)}' does not name a graph. TARGET is {_FORMS}.{example}")
+    shared: dict[str, Any] = {"attribute": attribute, "import_paths": paths, "project": project}
+    if source.endswith(".py") or "/" in source:
+        return Target(
+            name=name or Path(source).stem, file=(base / Path(source).expanduser()).resolve(), **shared
+        )
+    return Target(name=name or source.rpartition(".")[2], module=source, **shared)
+
+
+def _import_file(file: Path) -> ModuleType:
+    """Stored values name their class's module, so a file must get the same name in every process."""
+    root, parts = file.parent, [] if file.stem == "__init__" else [file.stem]
+    while (root / "__init__.py").exists():
+        root, parts = root.parent, [root.name, *parts]
+    _prefer(root)
+    name = ".".join(parts)
+    alias = re.sub(r"\W", "_", f"{root.name}_{name}")
+    if _leads_to(name, file):
+        module = importlib.import_module(name)
+        sys.modules.setdefault(alias, module)
+        return module
+    # The name belongs to another module, such as a graph.py in another folder.
+    if getattr(sys.modules.get(alias), "__file__", None) != str(file):
+        spec = importlib.util.spec_from_file_location(alias, file)
+        if spec is None or spec.loader is None:
+            raise ImportError("it is not a Python file")
+        sys.modules[alias] = importlib.util.module_from_spec(spec)
+        spec.loader.exec_module(sys.modules[alias])
+    return sys.modules[alias]
+
+
+def _leads_to(name: str, file: Path) -> bool:
+    if "." in file.stem:
+        return False
+    try:
+        spec = importlib.util.find_spec(name)
+    except ValueError:
+        return False
+    return spec is not None and spec.origin is not None and Path(spec.origin).resolve() == file
+
+
+def _prefer(folder: Path) -> None:
+    if str(folder) not in sys.path:
+        sys.path.insert(0, str(folder))
+
+
+def _import_failure(where: str, error: BaseException) -> str:
+    frames = [frame for frame in traceback.extract_tb(error.__traceback__) if frame.name == "<module>"]
+    place = f" at {Path(frames[-1].filename).name}, line {frames[-1].lineno}" if frames else ""
+    missing = isinstance(error, ModuleNotFoundError)
+    fix = " Install it in the environment that runs Perdure, or correct the name." if missing else ""
+    return f"Cannot import {where}: {type(error).__name__}{place}: {brief(str(error)).rstrip('.')}.{fix}"
+
+
+def _suggestion(module: ModuleType) -> str:
+    kinds = {"Pregel", "StateGraph"}
+    graphs = [
+        name for name, value in vars(module).items() if any(c.__name__ in kinds for c in type(value).__mro__)
+    ]
+    return f" Its graphs are: {', '.join(graphs)}." if graphs else ""

@@ -1,0 +1,127 @@
+"""Changing a loop's state between steps. The checkpoint keeps its id, and so its tasks keep their keys."""
+
+import copy
+from collections.abc import Callable, Collection, Mapping
+from contextlib import suppress
+from typing import Any, cast
+from uuid import UUID
+
+from langchain_core.messages import HumanMessage
+from langgraph._internal import _constants as keys
+from langgraph._internal._typing import MISSING
+from langgraph.channels import DeltaChannel, LastValue
+from langgraph.checkpoint.base import Checkpoint, CheckpointTuple, copy_checkpoint
+from langgraph.checkpoint.serde.types import _DeltaSnapshot
+from langgraph.pregel import Pregel, _algo
+from langgraph.pregel._checkpoint import channels_from_checkpoint
+from langgraph.pregel._loop import PregelLoop
+from langgraph.pregel._messages import ensure_message_ids
+from langgraph.pregel._task_status import read_task_statuses
+
+from perdure.core.codec.digest import digest
+from perdure.core.codec.encoding import fingerprint
+from perdure.engine.langchain import messages
+from perdure.engine.pregel.reports import Edit, Writes
+from perdure.storage.langgraph.checkpoints import Checkpoints
+
+MESSAGES = "messages"
+
+
+def state_fields(loop: PregelLoop) -> list[str]:
+    return (
+        []
+        if isinstance(loop.stream_keys, str)
+        else [name for name in loop.stream_keys if name in loop.channels]
+    )
+
+
+def value_of(loop: PregelLoop, name: str) -> Any:
+    channel = loop.channels.get(name)
+    return channel.get() if channel is not None and channel.is_available() else None
+
+
+def must_wait(loop: PregelLoop, edit: Edit) -> bool:
+    return edit.message is not None and bool(messages.open_calls(value_of(loop, MESSAGES)))
+
+
+def writes_for(loop: PregelLoop, edit: Edit) -> Writes:
+    """For those of its fields that this graph has."""
+    writes = list(copy.deepcopy(edit.values).items())
+    if edit.message is not None:
+        writes = [(MESSAGES, appended(loop, MESSAGES, [HumanMessage(edit.message, id=edit.id)]))]
+    writes = [write for write in writes if write[0] in state_fields(loop)]
+    # A subgraph's copy of a new message needs the id that its parent's has, or the two would not merge.
+    ensure_message_ids(loop.specs, writes, input_run_id=UUID(digest(edit.id)))
+    return writes
+
+
+def appended(loop: PregelLoop, name: str, items: list[Any]) -> list[Any]:
+    return [*(value_of(loop, name) or ()), *items] if isinstance(loop.specs.get(name), LastValue) else items
+
+
+def state_after(loop: PregelLoop, writes: Writes) -> dict[str, Any]:
+    """What the state would be. It raises what a reducer raises, and changes nothing."""
+    channels = {name: loop.channels[name] for name in state_fields(loop)}
+    for name in dict(writes):
+        channels[name] = copy.deepcopy(channels[name], {id(MISSING): MISSING})
+        channels[name].update([copy.deepcopy(value) for each, value in writes if each == name])
+    return {name: channel.get() for name, channel in channels.items() if channel.is_available()}
+
+
+def write(loop: PregelLoop, writes: Writes) -> set[str]:
+    """In memory. Returns the fields that it wrote."""
+    task = _algo.PregelTaskWrites((), keys.INPUT, writes, [])
+    _algo.apply_writes(
+        loop.checkpoint, loop.channels, [task], loop.checkpointer_get_next_version, loop.trigger_to_nodes
+    )
+    return {name for name, _ in writes}
+
+
+def wind_up(loop: PregelLoop, recall: Callable[[str], Any]) -> set[str]:
+    """Before new input: keep what the last step's finished tasks wrote, and close its open tool calls."""
+    fields, written = state_fields(loop), set[str]()
+    for status in read_task_statuses(loop.checkpoint_pending_writes).values():
+        if status.finished and (writes := [write for write in status.output if write[0] in fields]):
+            with suppress(Exception):  # it may be the very write on which the step failed
+                state_after(loop, writes)
+                written |= write(loop, writes)
+    for name in fields:
+        incoming = loop.input.get(name) if isinstance(loop.input, dict) else None
+        if replies := messages.closings(value_of(loop, name), recall, incoming):
+            written |= write(loop, [(name, appended(loop, name, replies))])
+    return written
+
+
+def keep_values(loop: PregelLoop, names: Collection[str]) -> None:
+    """Put these channels' values in the loop's checkpoint, for it to be saved again."""
+    for name in names:
+        channel = loop.channels[name]
+        value = _DeltaSnapshot(channel.get()) if isinstance(channel, DeltaChannel) else channel.checkpoint()
+        if value is not MISSING:
+            loop.checkpoint["channel_values"][name] = value
+
+
+def rewritten(
+    graph: Pregel[Any, Any, Any, Any],
+    saver: Checkpoints,
+    saved: CheckpointTuple,
+    old_fields: Collection[str],
+    new_fields: Collection[str],
+    transform: Callable[[dict[str, Any]], Mapping[str, Any]],
+) -> Checkpoint:
+    """The checkpoint with its state replaced by what `transform` makes of it."""
+    checkpoint = copy_checkpoint(saved.checkpoint)
+    values, versions = checkpoint["channel_values"], checkpoint["channel_versions"]
+    deltas = {name: spec for name in new_fields if isinstance(spec := graph.channels[name], DeltaChannel)}
+    channels, _ = channels_from_checkpoint(deltas, checkpoint, saver=saver, config=saved.config)
+    before = {name: values[name] for name in {*old_fields, *new_fields} if name in values}
+    before |= {name: channel.get() for name, channel in channels.items() if name in versions}
+    after = transform(copy.deepcopy(before))
+    version = saver.get_next_version(cast(str, max(versions.values(), default=None)), None)
+    for name in before.keys() - after.keys():
+        values.pop(name, None)
+        versions.pop(name, None)
+    for name, value in after.items():
+        if name not in before or fingerprint(before[name]) != fingerprint(value):
+            values[name], versions[name] = _DeltaSnapshot(value) if name in deltas else value, version
+    return checkpoint

@@ -1,0 +1,184 @@
+"""Whether a thread can go on under a graph other than the one that last ran it. It runs none of the graph."""
+
+from collections.abc import Collection, Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from langgraph.checkpoint.base import CheckpointTuple
+from langgraph.constants import START
+from langgraph.types import Send
+
+from perdure.core import renames
+from perdure.core.errors import BadValue
+from perdure.core.renames import BRANCH, JOIN, Renames
+from perdure.core.types.graph_version import Outline
+from perdure.core.types.shape import kind_of
+from perdure.storage.database import Session
+from perdure.storage.langgraph.checkpoints import Checkpoints
+from perdure.storage.tables import interrupts
+
+SENDS = "__pregel_tasks"
+REMEDY = "Roll the code back, or migrate the thread."
+
+
+@dataclass
+class Fit:
+    breaks: list[str] = field(default_factory=list)
+    skips: list[str] = field(default_factory=list)
+    """New nodes that the thread is already past."""
+    doubts: list[str] = field(default_factory=list)
+    """Questions that look different in the source. Only running their node can tell."""
+
+
+@dataclass(frozen=True)
+class Fitting:
+    old: Outline
+    new: Outline
+    history: Renames
+
+    def of_thread(self, session: Session, saver: Checkpoints, top: CheckpointTuple, *, moves_on: bool) -> Fit:
+        """`moves_on`: a new turn is about to start, so where the thread stood does not matter."""
+        fit, thread_id = Fit(), top.config["configurable"]["thread_id"]
+        fit.breaks += self._misfit_fields(top)
+        if moves_on:
+            return fit
+        asked = interrupts.at_checkpoint(session, thread_id, top.checkpoint["id"]).standing.values()
+        is_asking = any(
+            q.version not in (interrupts.STALE, interrupts.TRUSTED, self.new.version) and ":" not in q.id
+            for q in asked
+        )
+        self._place(fit, top, is_asking)
+        sql = "SELECT DISTINCT checkpoint_ns FROM checkpoints WHERE thread_id = ? AND checkpoint_id > ?"
+        for row in session.rows(sql, [thread_id, top.checkpoint["id"]]):
+            if inner := self._within(row["checkpoint_ns"]):
+                address = {"thread_id": thread_id, "checkpoint_ns": row["checkpoint_ns"]}
+                try:
+                    saved = saver.load(session, {"configurable": address})
+                except BadValue as error:
+                    fit.breaks.append(str(error))
+                    continue
+                if saved and awaited(saved.checkpoint["channel_values"], saved.pending_writes):
+                    fit.breaks += inner._misfit_fields(saved)
+                    inner._place(fit, saved, is_asking)
+        return fit
+
+    def _within(self, namespace: str) -> "Fitting | None":
+        old: Outline | None = self.old
+        new: Outline | None = self.new
+        for name in (part.partition(":")[0] for part in namespace.split("|") if not part.isdigit()):
+            if old is None or new is None:
+                return None
+            old, new = (
+                getattr(
+                    each.nodes.get(renames.to_now(self.history, each.nodes).get(name, name)), "inner", None
+                )
+                for each in (old, new)
+            )
+        return Fitting(old, new, self.history) if old and new else None
+
+    def _place(self, fit: Fit, saved: CheckpointTuple, is_asking: bool) -> None:
+        old, new, values = self.old, self.new, saved.checkpoint["channel_values"]
+        then, now = renames.to_now(self.history, old.nodes), renames.to_now(self.history, new.nodes)
+        triggers = {trigger for node in new.nodes.values() for trigger in node.triggers}
+        fit.breaks += gone(values, saved.pending_writes, new.nodes, triggers, now)
+        due = awaited(values, None) if old.fields else _triggered(old, saved)
+        for name in due:
+            before, after = old.nodes.get(then.get(name, name)), new.nodes.get(now.get(name, name))
+            if after is None:
+                fit.breaks += [] if old.fields else [_no_node(name)]
+            elif before:
+                # A task's id is made from its node's triggers, and its questions and keys from that id.
+                if sorted(renames.channel(each, now) for each in before.triggers) != after.triggers:
+                    fit.breaks.append(
+                        f"The joins that lead to the node {name!r}, where it stands, have changed."
+                    )
+                elif before.inner and not after.inner:
+                    fit.breaks.append(f"The node {name!r}, where it stands, is no longer a subgraph.")
+                elif is_asking and after.questions[: len(before.questions)] != before.questions:
+                    fit.doubts.append(f"The questions of the node {name!r} have changed.")
+                fit.skips += self._skipped(now.get(name, name), now)
+
+    def _skipped(self, here: str, now: Mapping[str, str]) -> Iterator[str]:
+        new = self.new
+        for added in sorted(new.nodes.keys() - {now.get(name, name) for name in self.old.nodes}):
+            is_on_every_way_here = here not in new.reachable(START, avoiding=added)
+            if here in new.reachable(added) and (is_on_every_way_here or added not in new.reachable(here)):
+                yield f"It stands at {here!r}, past the new node {added!r}."
+
+    def _misfit_fields(self, saved: CheckpointTuple) -> Iterator[str]:
+        values, old, new = saved.checkpoint["channel_values"], self.old.fields, self.new.fields
+        written = {channel for _, channel, _ in saved.pending_writes or ()}
+        for name, before in old.items():
+            after, value = new.get(name), values.get(name)
+            in_deltas = before.channel == "DeltaChannel" and name in saved.checkpoint["channel_versions"]
+            if after is None and (in_deltas or name in written or not _is_empty(value)):
+                yield f"The state no longer has the field {name!r}, which holds a value."
+            elif after and in_deltas and after.channel != before.channel:
+                yield f"The field {name!r} is no longer a DeltaChannel."
+            elif after and after.kind not in (None, before.kind) and kind_of(value) not in (None, after.kind):
+                yield f"The field {name!r} now takes {after.kind}, and holds {kind_of(value)}."
+        for name, after in new.items():
+            if after.is_required and name not in values and not (name in old and old[name].is_required):
+                yield f"The state now requires the field {name!r}."
+
+
+def awaited(values: Mapping[str, Any], writes: Any) -> list[str]:
+    """The nodes that a checkpoint, or its finished tasks' `writes`, has work for."""
+    pairs = _by_channel(values, writes)
+    sent = [
+        each
+        for channel, value in pairs
+        if channel == SENDS
+        for each in (value if isinstance(value, list) else [value])
+    ]
+    names = [each.node for each in sent if isinstance(each, Send)]
+    names += [channel.removeprefix(BRANCH) for channel, _ in pairs if channel.startswith(BRANCH)]
+    names += [channel.rpartition(":")[2] for channel, value in pairs if _is_begun_join(channel, value)]
+    return list(dict.fromkeys(names))
+
+
+def gone(
+    values: Mapping[str, Any],
+    writes: Any,
+    nodes: Collection[str],
+    channels: Collection[str],
+    now: Mapping[str, str],
+) -> list[str]:
+    """What is awaited and no longer there. LangGraph would skip it without a word."""
+    pairs = _by_channel(values, writes)
+    return [_no_node(name) for name in awaited(values, writes) if now.get(name, name) not in nodes] or [
+        f"The join that leads to the node {channel.rpartition(':')[2]!r}, which has begun, has changed."
+        for channel, value in pairs
+        if _is_begun_join(channel, value) and renames.channel(channel, now) not in channels
+    ]
+
+
+def _by_channel(values: Mapping[str, Any], writes: Any) -> list[tuple[str, Any]]:
+    return [*values.items(), *((channel, value) for _, channel, value in writes or ())]
+
+
+def _no_node(name: str) -> str:
+    return f"The graph no longer has the node {name!r}, where the thread stands."
+
+
+def _is_begun_join(channel: str, value: Any) -> bool:
+    return channel.startswith(JOIN) and bool(value[0] if isinstance(value, tuple) else value)
+
+
+def _is_empty(value: Any) -> bool:
+    return value is None or (isinstance(value, str | list | dict | tuple | set) and not value)
+
+
+def _triggered(outline: Outline, saved: CheckpointTuple) -> list[str]:
+    """For an @entrypoint or a bare Pregel, whose channels are not named for their nodes."""
+    checkpoint = saved.checkpoint
+    values, versions, seen = (
+        checkpoint["channel_values"],
+        checkpoint["channel_versions"],
+        checkpoint["versions_seen"],
+    )
+    return [
+        name
+        for name, node in outline.nodes.items()
+        if any(each in values and versions[each] != seen.get(name, {}).get(each) for each in node.triggers)
+    ]

@@ -1,0 +1,106 @@
+"""The hooks through which a running task's subgraphs, nodes and interrupts come under Perdure."""
+
+import dataclasses
+import sys
+from typing import Any
+
+from langgraph._internal import _constants as keys
+from langgraph._internal._runnable import RunnableSeq
+from langgraph.pregel import _algo, _checkpoint, _runner, main
+from langgraph.types import _interrupt_id
+
+from perdure.core import renames
+from perdure.core.codec.digest import digest
+from perdure.engine.langchain.tools import ProtectedNode
+from perdure.engine.pregel.loop_classes import Nested, NestedAsync, NestedSync
+from perdure.engine.pregel.reports import CALL_SITE, Answers, chosen_id, current
+from perdure.engine.pregel.saved_answers import Referee
+from perdure.engine.pregel.scopes import Place, Scoped
+
+
+def install() -> None:
+    _hook_loop("AsyncPregelLoop", NestedAsync)
+    _hook_loop("SyncPregelLoop", NestedSync)
+    _hook_task_runner("arun_with_retry")
+    _hook_task_runner("run_with_retry")
+    _hook_scratchpad()
+    _hook_checkpoint_ids()
+
+
+def _hook_loop(name: str, nested: type[Nested]) -> None:
+    stock = getattr(main, name)
+
+    def make(*args: Any, **options: Any) -> Any:
+        return (stock if current.get(None) is None else nested)(*args, **options)
+
+    setattr(main, name, make)
+
+
+def _scoped(task: Any) -> Any:
+    """The task, with its effects' scope around each of its attempts."""
+    report = current.get(None)
+    if report is None:
+        return task
+    site, body = task.config[keys.CONF][CALL_SITE], task.proc
+    attempt, name = report.effects.attempt, site.names_now.get(task.name, task.name)
+    place, first_name = report.called.get(task.id), renames.original(attempt.thread.renames, name)
+    if place is None and site.scope is None:
+        salt = attempt.thread.fork_salt
+        place = Place(digest(salt, task.id) if salt else task.id, None)
+    elif place is None:
+        step = task.config["metadata"]["langgraph_step"] - site.first_step
+        path = [first_name if each == task.name else each for each in task.path]
+        place = Place(digest(site.scope.place, site.number, step, first_name, path), site.scope)
+    if declared := attempt.rules.nodes.get(name):
+        declared = dataclasses.replace(declared, name=first_name)
+        # The first part is the node. The rest are its writers and routers, which must run every time.
+        node, *writers = body.steps if isinstance(body, RunnableSeq) else [body]
+        protected = ProtectedNode(node, declared, site.volatile)
+        body = RunnableSeq(protected, *writers) if writers else protected
+    return dataclasses.replace(task, proc=Scoped(body, report.effects, task.id, name, place))
+
+
+def _hook_task_runner(name: str) -> None:
+    stock = getattr(_runner, name)
+    setattr(_runner, name, lambda task, *args, **options: stock(_scoped(task), *args, **options))
+
+
+def _hook_checkpoint_ids() -> None:
+    """A replay gives a subgraph's checkpoints their recorded ids, from which its tasks' ids follow."""
+    module: Any = _checkpoint
+    stock = module.uuid6
+    module.uuid6 = lambda **options: chosen_id.get() or stock(**options)
+
+
+def _hook_scratchpad() -> None:
+    stock = _algo._scratchpad
+
+    def scratchpad(
+        parent: Any, writes: Any, task_id: str, ns: str, resume_map: Any, step: int, stop: int
+    ) -> Any:
+        is_ours = isinstance(resume_map, Answers)
+        # LangGraph also takes an answer to a task's first interrupt as one to any later interrupt.
+        pad = stock(parent, writes, task_id, ns, None if is_ours else resume_map, step, stop)
+        index = 0
+        while is_ours and ((id := _interrupt_id(ns, index)) in resume_map or index < len(pad.resume)):
+            if id in resume_map:
+                pad.resume[index : index + 1] = [resume_map[id]]
+            index += 1
+        report = current.get(None)
+        return _refereed(pad, ns, report.referee) if report and report.referee.is_needed else pad
+
+    _algo._scratchpad = scratchpad  # type: ignore[assignment]
+
+
+def _refereed(pad: Any, ns: str, referee: Referee) -> Any:
+    """`interrupt()` counts itself just before it takes a saved answer: the moment to see what it asks."""
+
+    def count() -> int:
+        index: int = pad.interrupt_counter()
+        if index < len(pad.resume) and not referee.allows(
+            _interrupt_id(ns, index), sys._getframe(1).f_locals["value"]
+        ):
+            del pad.resume[index:]
+        return index
+
+    return dataclasses.replace(pad, interrupt_counter=count)

@@ -1,0 +1,386 @@
+"""LangGraph's own Pregel loop, opened at a thread's latest checkpoint and worked by hand: list the due tasks,
+run some of them, close the step. Subgraphs run inside their task, on LangGraph's loop too.
+"""
+
+import asyncio
+import weakref
+from collections import defaultdict
+from collections.abc import AsyncIterator, Callable, Collection, Mapping, Sequence
+from contextlib import asynccontextmanager, suppress
+from dataclasses import dataclass
+from typing import Any, cast
+
+from langchain_core.runnables import RunnableConfig
+from langgraph._internal import _constants as keys
+from langgraph._internal._config import ensure_config, get_async_callback_manager_for_config
+from langgraph.checkpoint.base import CheckpointTuple, copy_checkpoint
+from langgraph.errors import GraphInterrupt, GraphRecursionError
+from langgraph.pregel import Pregel, _algo, main
+from langgraph.pregel._io import read_channels
+from langgraph.pregel._runner import PregelRunner
+from langgraph.pregel._task_status import TaskStatus, read_task_statuses
+from langgraph.runtime import DEFAULT_RUNTIME, RunControl, Runtime
+from langgraph.store.base import BaseStore
+from langgraph.types import Command, Interrupt, PregelTask
+
+from perdure.core.messages import is_perdures_own
+from perdure.engine.pregel import edits
+from perdure.engine.pregel.helpers import coerce_context, untracked_fields
+from perdure.engine.pregel.loop_classes import LAST_STEP, Root, mark_edited
+from perdure.engine.pregel.reports import Answers, Edit, Pause, TaskReport, Writes, current
+from perdure.engine.pregel.saved_answers import Referee
+from perdure.engine.pregel.scopes import Effects, Halted
+from perdure.storage.langgraph.checkpoints import Checkpoints
+from perdure.tasks.context import Attempt, drain
+
+
+@dataclass(frozen=True)
+class Entry:
+    """All that is needed to open a thread's loop."""
+
+    graph: Pregel[Any, Any, Any, Any]
+    attempt: Attempt
+    checkpoints: Checkpoints
+    store: BaseStore
+    config: RunnableConfig
+    context: Any
+    saved: CheckpointTuple | None
+    input: Any
+    """The turn's, until it is in a checkpoint. Then None."""
+    answers: Mapping[str, Any]
+    """The accepted answers to questions asked at this checkpoint."""
+    referee: Referee
+    edits: Sequence[Edit]
+    """Those that have been made at this checkpoint."""
+    is_resuming: bool
+    """A person has answered an interrupt or lifted a breakpoint in this step."""
+    afresh: bool
+    """Plain LangGraph would be in a new `invoke` here, so the recursion limit starts again."""
+    write_custom: Callable[[Any], None]
+
+
+@asynccontextmanager
+async def open_loop(entry: Entry) -> AsyncIterator["Loop"]:
+    """Set up what `Pregel.astream` does. Leaving waits for every write to be committed."""
+    graph = entry.graph
+    config = ensure_config(graph.config, entry.config)
+    conf = config[keys.CONF]
+    callbacks = get_async_callback_manager_for_config(config)
+    callbacks.add_metadata({"ls_integration": "langgraph"})
+    resume = Answers({id: value for id, value in entry.answers.items() if not is_perdures_own(id)})
+    input = entry.input if entry.input is not None else Command(resume=resume) if resume else None
+    run = await callbacks.on_chain_start(None, input, name=config.get("run_name", graph.get_name()))
+    conf[keys.CONFIG_KEY_DURABILITY] = "sync"
+    conf[keys.CONFIG_KEY_STRICT_RESUME] = False
+    conf[keys.CONFIG_KEY_RUNTIME] = Runtime(
+        context=coerce_context(graph, entry.context),
+        store=entry.store,
+        stream_writer=entry.write_custom,
+        server_info=main._build_server_info(config, DEFAULT_RUNTIME),
+        control=RunControl(),
+    )
+    # A subgraph hands its custom events to the parent's writer only when the parent has a stream.
+    conf[keys.CONFIG_KEY_STREAM] = main.StreamProtocol(lambda chunk: None, set())  # type: ignore[attr-defined]
+    root = Root(
+        input,
+        stream=None,
+        config=config,
+        store=entry.store,
+        cache=graph.cache,
+        checkpointer=entry.checkpoints,
+        nodes=graph.nodes,
+        specs=graph.channels,
+        input_keys=graph.input_channels,
+        output_keys=graph.output_channels,
+        stream_keys=graph.stream_channels_asis,
+        interrupt_before=graph.interrupt_before_nodes,
+        interrupt_after=graph.interrupt_after_nodes,
+        manager=run,
+        durability="sync",
+        trigger_to_nodes=graph.trigger_to_nodes,
+        migrate_checkpoint=graph._migrate_checkpoint,
+        retry_policy=graph.retry_policy,
+        cache_policy=graph.cache_policy,
+    )
+    root.tasks, root.attempt = {}, entry.attempt
+    root.on_writes = lambda task_id, writes: None
+    entry.checkpoints.answer_next_load_with(entry.saved)
+    try:
+        async with root:
+            loop = Loop(entry, root, any(map(_streams_tokens, run.handlers)))
+            yield loop
+    except BaseException as error:
+        await asyncio.shield(run.on_chain_error(error))
+        raise
+    await run.on_chain_end(root.output)
+
+
+class Loop:
+    def __init__(self, entry: Entry, root: Root, stream: bool) -> None:
+        self._entry, self._root, self._stream = entry, root, stream
+        self._answered: Collection[str] = entry.answers.keys()
+        self._edits, self._untracked = entry.edits, untracked_fields(entry.graph)
+        # LangGraph marks every re-entry as a resume, and as having passed this checkpoint's breakpoints.
+        root.config[keys.CONF][keys.CONFIG_KEY_RESUMING] = entry.is_resuming
+        root.mark_call_site(None, 0)
+        root.checkpoint["versions_seen"].pop(keys.INTERRUPT, None)
+        if entry.saved is not None and not entry.afresh:
+            root.stop = cast(int, root.checkpoint_metadata.get(LAST_STEP, root.stop))
+        self._plan()
+
+    @property
+    def checkpoint(self) -> str:
+        return self._root.checkpoint["id"]
+
+    @property
+    def max_concurrency(self) -> int | None:
+        return self._root.config.get("max_concurrency")
+
+    def pause(self) -> Pause | None:
+        return self._root.pause_here([task.name for task in self.due], self._answered)
+
+    def name_of(self, task: PregelTask) -> str:
+        return self._root.names_now.get(task.name, task.name)
+
+    @property
+    def fields(self) -> list[str]:
+        return edits.state_fields(self._root)
+
+    def state(self) -> dict[str, Any]:
+        """The fields that a checkpoint would hold. These are the live values, not copies."""
+        channels = self._root.channels
+        tracked = (name for name in self.fields if name not in self._untracked)
+        return {name: channels[name].get() for name in tracked if channels[name].is_available()}
+
+    def must_wait(self, edit: Edit) -> bool:
+        return bool(self.due) and edits.must_wait(self._root, edit)
+
+    def state_after(self, edit: Edit) -> dict[str, Any]:
+        return edits.state_after(self._root, edits.writes_for(self._root, edit))
+
+    async def apply(self, edit: Edit) -> None:
+        """Save the checkpoint again under its own id, with the edit in it."""
+        root, writes = self._root, edits.writes_for(self._root, edit)
+        edits.write(root, writes)
+        edits.keep_values(root, dict(writes))
+        self._edits = [*self._edits, edit]  # for a subgraph that is under way, and goes on in this activity
+        mark_edited(root.checkpoint_metadata, dict(writes))
+        versions, before = dict(root.checkpoint["channel_versions"]), root.checkpoint_previous_versions
+        root.checkpoint_previous_versions = versions
+        changed = {name: version for name, version in versions.items() if before.get(name) != version}
+        parent = root.prev_checkpoint_config or {keys.CONF: {"thread_id": self._entry.attempt.thread.id}}
+        await self._entry.checkpoints.aput(
+            parent, copy_checkpoint(root.checkpoint), root.checkpoint_metadata, changed
+        )
+
+    def require_steps_left(self) -> None:
+        if self._root.step > self._root.stop:
+            raise GraphRecursionError(
+                f"Recursion limit of {self._root.config['recursion_limit']} reached without hitting a stop "
+                "condition. Raise `recursion_limit` in the config, or retry to take as many steps again."
+            )
+
+    def is_finished(self, task: PregelTask) -> bool:
+        if task.id in self._succeeded:
+            return True
+        if self._is_handled(task):
+            return all(prepared.writes for prepared in self._prepare(task))
+        return self._statuses.get(task.id, TaskStatus()).finished
+
+    def asked(self, task: PregelTask) -> Sequence[Interrupt]:
+        """The interrupts at which the task last stopped."""
+        return self._statuses.get(task.id, TaskStatus()).pending_interrupts
+
+    def narrow(self, tasks: Collection[PregelTask]) -> None:
+        """Forget the other due tasks' writes, which LangGraph would scan again for each of these."""
+        others = {task.id for task in self.due} - {task.id for task in tasks}
+        root = self._root
+        root.checkpoint_pending_writes = [w for w in root.checkpoint_pending_writes if w[0] not in others]
+
+    async def run(self, task: PregelTask) -> TaskReport:
+        """Run one task to its end, with its own retries, timeout and error handler."""
+        root, graph = self._root, self._entry.graph
+        handlers = graph.node_error_handler_map
+        report = TaskReport(self._answered, Effects(self._entry.attempt), self._entry.referee, self._edits)
+        token = current.set(report)
+        try:
+            prepared = self._prepare(task)
+            for cached in await root.amatch_cached_writes():
+                root.put_writes(cached.id, cached.writes, cached=True)
+            # One runner per task: a shared one would cancel the siblings of a task that fails.
+            runner = PregelRunner(
+                submit=cast(Any, lambda: self._submit),
+                put_writes=weakref.WeakMethod(root.put_writes),
+                use_astream=self._stream,
+                node_error_handler_map={
+                    **handlers,
+                    **{old: handlers[new] for old, new in root.names_now.items() if new in handlers},
+                },
+                aschedule_error_handler=root.aschedule_error_handler,
+            )
+            todo = [each for each in prepared if not each.writes]
+            async for _ in runner.atick(todo, timeout=graph.step_timeout, schedule_task=root.aaccept_push):
+                pass
+        except GraphInterrupt as stop:
+            report.interrupts = list({each.id: each for each in stop.args[0]}.values())
+        except Halted:
+            pass
+        except SystemExit as error:
+            report.error = RuntimeError(f"The node called sys.exit({error.code!r}).").with_traceback(
+                error.__traceback__
+            )
+        except Exception as error:
+            report.error = error
+            # A node's own error gets a note from LangGraph. One without is the graph's step_timeout.
+            if isinstance(error, TimeoutError) and not hasattr(error, "__notes__"):
+                report.governed.append(error)
+        else:
+            self._succeeded.add(task.id)
+        finally:
+            current.reset(token)
+        await drain(report.effects.in_flight)
+        return report
+
+    def close_step(self) -> dict[str, list[Any]]:
+        """Apply the finished tasks' writes, which it returns, and begin saving the next checkpoint."""
+        root = self._root
+        for task in self.due:
+            if task.id not in root.tasks:
+                self._prepare(task)
+        written: dict[str, list[Any]] = {}
+        for channel, value in (write for each in root.tasks.values() for write in each.writes):
+            written.setdefault(channel, []).append(value)
+        self._version_mutated_state(written)
+        # Breakpoints are read from the checkpoint, so that running this again cannot step over one.
+        with suppress(GraphInterrupt):
+            root.after_tick()
+        self._answered, self._edits = (), ()
+        root.config[keys.CONF][keys.CONFIG_KEY_RESUMING] = False
+        self._plan()
+        return written
+
+    async def saved(self) -> None:
+        """Wait until the latest checkpoint has been committed."""
+        if saving := getattr(self._root, "_put_checkpoint_fut", None):
+            await saving
+
+    def output(self) -> Any:
+        """What `ainvoke` returns: None if no output channel was ever written."""
+        root = self._root
+        names = [root.output_keys] if isinstance(root.output_keys, str) else root.output_keys
+        if not self._entry.answers and root.checkpoint["channel_versions"].keys().isdisjoint(names):
+            return None
+        return read_channels(root.channels, root.output_keys)
+
+    # What LangGraph holds in memory and leaves out of its checkpoints
+
+    def untracked_state(self) -> dict[str, Any]:
+        channels = self._root.channels
+        state = {name: channels[name].get() for name in self._untracked if channels[name].is_available()}
+        sends = channels[keys.TASKS].get() if channels[keys.TASKS].is_available() else []
+        if any(map(self._has_untracked, sends)):
+            state[keys.TASKS] = sends
+        return state
+
+    def watch_untracked_writes(self, keep: Callable[[str, Writes], None]) -> None:
+        """Call `keep` with the whole writes of each task that LangGraph will save only a part of."""
+
+        def on_writes(task_id: str, writes: Writes) -> None:
+            partial = any(
+                c in self._untracked or (c == keys.TASKS and self._has_untracked(v)) for c, v in writes
+            )
+            if partial and keys.ERROR not in dict(writes):
+                keep(task_id, list(writes))
+
+        self._root.on_writes = on_writes
+
+    def restore_untracked(self, state: Mapping[str, Any], writes: Mapping[str, Writes]) -> None:
+        root = self._root
+        for name, value in state.items():
+            if name in root.channels:
+                root.channels[name].update(value if name == keys.TASKS else [value])
+        kept = [write for write in root.checkpoint_pending_writes if write[0] not in writes]
+        root.checkpoint_pending_writes = kept + [(id, c, v) for id, whole in writes.items() for c, v in whole]
+        self._plan()
+
+    def _has_untracked(self, send: Any) -> bool:
+        return isinstance(send.arg, dict) and not self._untracked.isdisjoint(send.arg)
+
+    def _plan(self) -> None:
+        root = self._root
+        root.tasks = {}
+        due = _algo.prepare_next_tasks(
+            root.checkpoint,
+            [],
+            root.nodes,
+            root.channels,
+            root.managed,
+            root.config,
+            root.step,
+            root.stop,
+            for_execution=False,
+            trigger_to_nodes=root.trigger_to_nodes,
+            updated_channels=root.updated_channels,
+        )
+        self.due = list(due.values())
+        self._succeeded: set[str] = set()
+        self._statuses = read_task_statuses(root.checkpoint_pending_writes)
+        self._writes: defaultdict[str, list[Any]] = defaultdict(list)
+        for write in root.checkpoint_pending_writes:
+            self._writes[write[0]].append(write)
+
+    def _is_handled(self, task: PregelTask) -> bool:
+        """Whether the task failed earlier and was passed to its error handler."""
+        return any(write[1] == keys.ERROR_SOURCE_NODE for write in self._writes[task.id])
+
+    def _prepare(self, task: PregelTask) -> list[Any]:
+        """Make this one task ready to run, with its handler if it has failed before."""
+        root = self._root
+        prepared: Any = _algo.prepare_single_task(
+            task.path[:2],
+            task.id,
+            checkpoint=root.checkpoint,
+            checkpoint_id_bytes=bytes.fromhex(self.checkpoint.replace("-", "")),
+            checkpoint_null_version=_algo.checkpoint_null_version(root.checkpoint),
+            pending_writes=self._writes[task.id],
+            processes=root.nodes,
+            channels=root.channels,
+            managed=root.managed,
+            config=root.config,
+            step=root.step,
+            stop=root.stop,
+            for_execution=True,
+            store=root.store,
+            checkpointer=root.checkpointer,
+            manager=root.manager,
+            retry_policy=root.retry_policy,
+            cache_policy=root.cache_policy,
+        )
+        group = {task.id: prepared}
+        if self._is_handled(task):
+            everything, root.tasks = root.tasks, group
+            root._resume_error_handlers_if_applicable()
+            root.tasks = everything
+        for id, each in group.items():
+            each.writes.extend(self._statuses.get(id, TaskStatus()).output)
+            root._reapplied_task_ids.add(id)
+        root.tasks.update(group)
+        return list(group.values())
+
+    def _submit(self, call: Any, *args: Any, **options: Any) -> Any:
+        # `run` reports a task's error. The loop must not raise it a second time as it closes.
+        return self._root.submit(call, *args, **{**options, "__reraise_on_exit__": False})
+
+    def _version_mutated_state(self, written: Collection[str]) -> None:
+        """The PostgreSQL saver skips channels with no new version, and would lose a change made in place."""
+        root = self._root
+        versions: Any = root.checkpoint["channel_versions"]
+        self._entry.checkpoints.remember_only(root.checkpoint["channel_values"].values())
+        for name, value in root.checkpoint["channel_values"].items():
+            unwritten = name not in written and name not in root.trigger_to_nodes and name != keys.TASKS
+            if unwritten and self._entry.checkpoints.changed_in_place(value):
+                versions[name] = self._entry.checkpoints.get_next_version(versions[name], None)
+
+
+def _streams_tokens(handler: Any) -> bool:
+    return bool(main._is_stream_handler(handler))  # type: ignore[attr-defined]

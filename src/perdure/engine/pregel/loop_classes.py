@@ -1,0 +1,299 @@
+"""LangGraph's loops, as they behave under Perdure: the thread's own, and those of its subgraphs."""
+
+import asyncio
+import concurrent.futures
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import Any, cast
+
+from langgraph._internal import _constants as keys
+from langgraph.channels import UntrackedValue
+from langgraph.checkpoint.base import CheckpointTuple
+from langgraph.checkpoint.base import id as checkpoint_ids
+from langgraph.constants import TAG_HIDDEN
+from langgraph.errors import GraphInterrupt, is_invalid_resume
+from langgraph.pregel._loop import AsyncPregelLoop, PregelLoop, SyncPregelLoop
+from langgraph.pregel._task_status import CONTROL_WRITES
+from langgraph.types import Command, _interrupt_id
+
+from perdure.core import renames
+from perdure.core.codec.digest import digest
+from perdure.core.messages import PAUSE_PREFIX
+from perdure.core.renames import Renames
+from perdure.core.task_exits import Obstacle
+from perdure.core.text import printable
+from perdure.engine.pregel import edits, fit, renamed_nodes
+from perdure.engine.pregel.reports import CALL_SITE, CallSite, Edit, Pause, Writes, chosen_id, current
+from perdure.engine.pregel.scopes import Halted, Place
+from perdure.storage.langgraph.checkpoints import Checkpoints
+from perdure.storage.langgraph.records import EDITED, TURN
+from perdure.tasks.context import Attempt, Scope, here
+
+# Kept in checkpoint metadata, so that they are committed with the checkpoint they describe.
+LAST_STEP = "perdure_last_step"
+_BREAK_AFTER = "perdure_break_after"
+_CALLER = "perdure_caller"
+FIRST_STEP = "perdure_first_step"
+_EDITS = "perdure_edits"
+
+_CONTINUING = "continuing"
+"""In place of True as the resuming flag: this subgraph was cut short, but nobody resumed the thread."""
+
+
+class _Watched(PregelLoop):
+    """What changes in every loop that runs under Perdure."""
+
+    names_now: Mapping[str, str] = {}
+    """The present names of renamed nodes, which run under their old ones until the step is over."""
+    _restore_names: Callable[[], None] | None = None
+    _amended: frozenset[str] = frozenset()
+
+    def adopt_renames(self, history: Renames) -> None:
+        if history:
+            self.names_now = renames.to_now(history, self.nodes)
+            self._restore_names = renamed_nodes.adopt(self, history)
+
+    def put_writes(self, task_id: str, writes: Writes, *, cached: bool = False) -> None:
+        channels = dict(writes)
+        if keys.ERROR in channels:
+            self._note_error(task_id, channels[keys.ERROR])
+            if keys.ERROR_SOURCE_NODE not in channels:
+                # If a node's router raises, the node's output is already here. Saved, it would make
+                # the task look finished, and a retry would end the thread without routing.
+                writes = [write for write in writes if write[0] in CONTROL_WRITES]
+        super().put_writes(task_id, writes, cached=cached)
+
+    def accept_push(self, task: Any, write_idx: int, call: Any = None) -> Any:
+        note = _note_call(task, call)
+        return note(super().accept_push(task, write_idx, call))
+
+    def mark_call_site(self, scope: Scope | None, first_step: int) -> None:
+        volatile = {*self.managed, *(name for name, c in self.specs.items() if isinstance(c, UntrackedValue))}
+        number = scope.next_number("graph") if scope else 0
+        self.config[keys.CONF][CALL_SITE] = CallSite(scope, number, first_step, volatile, self.names_now)
+
+    def _note_error(self, task_id: str, error: BaseException) -> None:
+        report, task = current.get(None), self.tasks.get(task_id)
+        if report is None or task is None:
+            return
+        if task.retry_policy or getattr(self.nodes.get(task.name), "is_error_handler", False):
+            report.governed.append(error)
+        if is_invalid_resume(error) and error not in report.turned_down.values():
+            conf = task.config[keys.CONF]
+            latest = len(conf[keys.CONFIG_KEY_SCRATCHPAD].resume) - 1
+            report.turned_down[_interrupt_id(conf[keys.CONFIG_KEY_CHECKPOINT_NS], latest)] = error
+
+    def _put_checkpoint(self, metadata: Any) -> None:
+        if metadata is not self.checkpoint_metadata:
+            ran = [task.name for task in self.tasks.values()] if metadata["source"] == "loop" else []
+            if after := self.at_breakpoint(ran, self.interrupt_after):
+                metadata[_BREAK_AFTER] = ", ".join(after)
+            metadata.update(self._labels())
+            if self._restore_names:
+                self._restore_names()
+            # No task wrote these, so a DeltaChannel could not get them back from the saved writes.
+            self._delta_channels_forced_snapshot.update(self._amended.intersection(self._delta_channel_names))
+            mark_edited(metadata, self._amended)
+            self._restore_names, self._amended = None, frozenset()
+        _outrun_clock(self.checkpoint["id"])
+        namespace = self.config[keys.CONF].get(keys.CONFIG_KEY_CHECKPOINT_NS, "")
+        token = chosen_id.set(cast(Checkpoints, self.checkpointer).id_for(namespace, self.step))
+        try:
+            super()._put_checkpoint(metadata)
+        finally:
+            chosen_id.reset(token)
+
+    def _labels(self) -> dict[str, Any]:
+        raise NotImplementedError
+
+    def at_breakpoint(self, names: Collection[str], breakpoints: Collection[str]) -> list[str]:
+        names = [self.names_now.get(name, name) for name in names]
+        if breakpoints == "*":
+            return sorted(
+                {n for n in names if n in self.nodes and TAG_HIDDEN not in (self.nodes[n].tags or ())}
+            )
+        return sorted(set(names).intersection(breakpoints))
+
+    def pause_here(self, due: Collection[str], answered: Collection[str]) -> Pause | None:
+        """The static breakpoint that holds this checkpoint, unless a person has lifted it."""
+        pause_id = PAUSE_PREFIX + self.checkpoint["id"]
+        if pause_id in answered:
+            return None
+        if after := self.checkpoint_metadata.get(_BREAK_AFTER):
+            return Pause(pause_id, f"after {after}")
+        before = self.at_breakpoint(due, self.interrupt_before)
+        return Pause(pause_id, f"before {', '.join(before)}") if before else None
+
+
+class _WatchedAsync(_Watched, AsyncPregelLoop):
+    async def aaccept_push(self, task: Any, write_idx: int, call: Any = None) -> Any:
+        note = _note_call(task, call)
+        return note(await super().aaccept_push(task, write_idx, call))
+
+
+def _note_call(task: Any, call: Any) -> Callable[[Any], Any]:
+    """Number a @task's call now, in the caller's order, and file its place once it has an id."""
+    report = current.get()
+    caller, name = report.effects.latest[task.id], getattr(call.func, "__name__", "")
+    place = Place(
+        digest(caller.place, name, caller.next_number(f"task {name}")), caller, is_awaited_by_user=True
+    )
+
+    def note(pushed: Any) -> Any:
+        if pushed:
+            report.called[pushed.id] = place
+        return pushed
+
+    return note
+
+
+class Nested(_Watched):
+    """A subgraph's loop. After a crash it goes on where it was, but never past a breakpoint."""
+
+    _edits: Sequence[Edit] = ()
+    """Those that were made while it was under way, and that it has yet to take."""
+
+    @property
+    def _is_ours(self) -> bool:
+        return self.is_nested and isinstance(self.checkpointer, Checkpoints)
+
+    def _labels(self) -> dict[str, Any]:
+        conf = self.config[keys.CONF]
+        labels = {_CALLER: conf[keys.CONFIG_KEY_TASK_ID], FIRST_STEP: conf[CALL_SITE].first_step}
+        labels[TURN] = current.get().effects.attempt.thread.turn
+        taken = [edit.id for edit in current.get().edits if edit not in self._edits]
+        return labels | {_EDITS: " ".join(taken)} if taken else labels
+
+    def _put_checkpoint(self, metadata: Any) -> None:
+        if self._is_ours:
+            super()._put_checkpoint(metadata)
+        else:
+            PregelLoop._put_checkpoint(self, metadata)
+
+    def put_writes(self, task_id: str, writes: Writes, *, cached: bool = False) -> None:
+        if self.is_nested and not self.checkpointer and writes and writes[0][0] == keys.INTERRUPT:
+            current.get().unanswerable = True
+        super().put_writes(task_id, writes, cached=cached)
+
+    def _first(
+        self, *, input_keys: str | Sequence[str], updated_channels: set[str] | None
+    ) -> set[str] | None:
+        conf = self.config[keys.CONF]
+        # With checkpointer=True the latest checkpoint may be from an earlier call. Then the new input
+        # applies. If this very task wrote it, the input is already in.
+        cut_short = self._is_ours and self.checkpoint_metadata.get(_CALLER) == conf[keys.CONFIG_KEY_TASK_ID]
+        if self._is_ours and conf.get(keys.CONFIG_KEY_RESUMING, True) is not True:
+            conf[keys.CONFIG_KEY_RESUMING] = _CONTINUING if cut_short else False
+        first_step = self.checkpoint_metadata.get(FIRST_STEP) if cut_short else self.step
+        report, written_in = current.get(), cast(int, self.checkpoint_metadata.get(TURN, 1))
+        attempt = report.effects.attempt
+        if cut_short:
+            self._require_nodes(attempt.thread.renames)
+            self.adopt_renames(attempt.thread.renames)
+            self._edits = [e for e in report.edits if e.id not in str(self.checkpoint_metadata.get(_EDITS))]
+        elif self._is_ours and self.checkpoint["channel_versions"] and attempt.thread.turn > written_in:
+            self._amended |= edits.wind_up(self, attempt.recall)  # it keeps a history of its own
+        self.mark_call_site(here().scope, cast(int, first_step))
+        return super()._first(input_keys=input_keys, updated_channels=updated_channels)
+
+    def tick(self) -> bool:
+        if not self._is_ours:
+            return super().tick()
+        for edit in self._edits:
+            if not edits.must_wait(self, edit):
+                self._amended |= edits.write(self, edits.writes_for(self, edit))
+                self._edits = [each for each in self._edits if each is not edit]
+        try:
+            more = super().tick()
+        except GraphInterrupt:
+            self._stop_at_breakpoint()
+            raise
+        self._stop_at_breakpoint()
+        return more
+
+    def after_tick(self) -> None:
+        try:
+            super().after_tick()
+        except GraphInterrupt:
+            if self._is_ours:
+                self._stop_at_breakpoint()
+            raise
+
+    def _suppress_interrupt(self, exc_type: Any, exc_value: Any, traceback: Any) -> bool | None:
+        suppress_it = super()._suppress_interrupt(exc_type, exc_value, traceback)
+        if isinstance(exc_value, Halted):
+            raise exc_value.halt  # on its way back into a user's code, which must not catch it
+        return suppress_it
+
+    def _require_nodes(self, history: Renames) -> None:
+        """For a subgraph that a node calls out of sight, which no outline shows."""
+        values, names = self.checkpoint["channel_values"], renames.to_now(history, self.nodes)
+        if gone := fit.gone(values, self.checkpoint_pending_writes, self.nodes, self.channels, names):
+            raise cast(Scope, here().scope).halt(Obstacle(gone[0], fit.REMEDY))
+
+    def _stop_at_breakpoint(self) -> None:
+        report = current.get()
+        if pause := self.pause_here([task.name for task in self.tasks.values()], report.answered):
+            report.pauses.append(pause)
+            raise GraphInterrupt
+
+
+# Under sync durability LangGraph waits for a save after each step, even in a graph that was compiled
+# with checkpointer=False and made none. These give it a finished one to wait for.
+
+
+class NestedAsync(Nested, _WatchedAsync):
+    def after_tick(self) -> None:
+        if not self.checkpointer:
+            self._put_checkpoint_fut = cast(Any, asyncio.get_running_loop().create_future())
+            self._put_checkpoint_fut.set_result(None)
+        super().after_tick()
+
+
+class NestedSync(Nested, SyncPregelLoop):
+    def after_tick(self) -> None:
+        if not self.checkpointer:
+            self._put_checkpoint_fut = concurrent.futures.Future()
+            self._put_checkpoint_fut.set_result(None)
+        super().after_tick()
+
+
+class Root(_WatchedAsync):
+    on_writes: Callable[[str, Writes], None]
+    attempt: Attempt
+
+    def _labels(self) -> dict[str, Any]:
+        return {LAST_STEP: self.stop, TURN: self.attempt.thread.turn}
+
+    def _first(
+        self, *, input_keys: str | Sequence[str], updated_channels: set[str] | None
+    ) -> set[str] | None:
+        if self.input is None or isinstance(self.input, Command):
+            self.adopt_renames(self.attempt.thread.renames)
+        elif self.checkpoint["channel_versions"]:
+            self.config[keys.CONF][keys.CONFIG_KEY_RESUMING] = False
+            self._amended |= edits.wind_up(self, self.attempt.recall)
+        return super()._first(input_keys=input_keys, updated_channels=updated_channels)
+
+    def put_writes(self, task_id: str, writes: Writes, *, cached: bool = False) -> None:
+        super().put_writes(task_id, writes, cached=cached)
+        self.on_writes(task_id, writes)
+
+
+def mark_edited(metadata: Any, fields: Collection[str]) -> None:
+    """Tell a replay which of a checkpoint's fields do not follow from its parent and the tasks' writes."""
+    if fields:
+        metadata[EDITED] = sorted({*metadata.get(EDITED, ()), *map(printable, fields)})
+
+
+def turn_of(saved: CheckpointTuple) -> int:
+    return cast(int, saved.metadata.get(TURN, 1))
+
+
+def _outrun_clock(checkpoint_id: str) -> None:
+    """Make the next checkpoint's id sort after this one's, even if a worker with a faster clock made it.
+
+    The latest checkpoint is the one with the highest id, and ids are timestamps.
+    """
+    made_at = checkpoint_ids.UUID(checkpoint_id).time
+    if made_at > (checkpoint_ids._last_v6_timestamp or 0):
+        checkpoint_ids._last_v6_timestamp = made_at  # type: ignore[assignment]

@@ -1,0 +1,74 @@
+"""Opening a checkpoint that was made before some of the graph's nodes were renamed.
+
+A task's id is made from its node's name and triggers, and its questions' ids and its effects' keys from that
+id. So for the one step that was under way, a renamed node runs under its old name. Nothing stored changes.
+"""
+
+import copy
+from collections.abc import Callable, Mapping
+from typing import Any, cast
+
+from langgraph._internal import _constants as keys
+from langgraph._internal._typing import MISSING
+from langgraph.channels import BaseChannel
+from langgraph.pregel._loop import PregelLoop
+from langgraph.types import Send
+
+from perdure.core import renames
+from perdure.core.renames import Renames
+
+
+def adopt(loop: PregelLoop, history: Renames) -> Callable[[], None]:
+    """Returns what to call once the step has been applied."""
+    nodes, channels = dict(loop.nodes), cast(dict[str, BaseChannel[Any, Any, Any]], loop.channels)
+    real_nodes, real_channels = loop.nodes, set(channels)
+    triggered, checkpoint = dict(loop.trigger_to_nodes), loop.checkpoint
+    values, versions = checkpoint["channel_values"], checkpoint["channel_versions"]
+    sent = {send.node for send in values.get(keys.TASKS, ())}
+    for names in renames.since_each(history, real_nodes):
+        for old, value in values.items():
+            if (
+                old not in channels
+                and (new := renames.channel(old, names)) in real_channels
+                and new not in values
+            ):
+                channel = channels[new].from_checkpoint(_renamed(old, value, names))
+                channels[old if channel.is_available() else new] = channel
+                if not channel.is_available():
+                    versions[new] = loop.checkpointer_get_next_version(max(versions.values()), None)
+        back = {new: old for old, new in names.items()}
+        for name, node in real_nodes.items():
+            old, triggers = back.get(name, name), [renames.channel(each, back) for each in node.triggers]
+            is_due = old in sent or any(
+                each in channels and channels[each].is_available() for each in triggers
+            )
+            if is_due and (old, triggers) != (name, node.triggers):
+                nodes[old] = node.copy({"triggers": triggers})
+                for then, now in zip(triggers, node.triggers, strict=True):
+                    channels.setdefault(then, channels[now].from_checkpoint(MISSING))
+                    triggered[then] = [old]
+        loop.checkpoint_pending_writes = [
+            (task, renames.channel(channel, names), _renamed(channel, value, names))
+            for task, channel, value in loop.checkpoint_pending_writes
+        ]
+    loop.nodes, loop.trigger_to_nodes = nodes, triggered
+
+    def restore() -> None:
+        loop.nodes = real_nodes
+        for name in channels.keys() - real_channels:
+            del channels[name]
+
+    return restore
+
+
+def _renamed(channel: str, value: Any, names: Mapping[str, str]) -> Any:
+    """A join holds, and is written, the names of the nodes that have reached it."""
+    if isinstance(value, Send):
+        send = copy.copy(value)
+        send.node = names.get(value.node, value.node)
+        return send
+    if not channel.startswith(renames.JOIN) or isinstance(value, bool):
+        return value
+    if isinstance(value, str):
+        return names.get(value, value)
+    return type(value)(_renamed(channel, each, names) for each in value)

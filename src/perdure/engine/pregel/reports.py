@@ -1,0 +1,75 @@
+"""What a running task shares with the loops and hooks beneath it."""
+
+from collections.abc import Collection, Mapping, Sequence
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from typing import Any
+
+from langgraph.types import Interrupt
+
+from perdure.engine.pregel.saved_answers import Referee
+from perdure.engine.pregel.scopes import Effects, Place
+from perdure.tasks.context import Scope
+
+Writes = Sequence[tuple[str, Any]]
+
+CALL_SITE = "__perdure_call_site"
+"""In a loop's configurable, which its tasks inherit."""
+
+
+@dataclass(frozen=True)
+class Edit:
+    """A person's change to the state: values for its reducers, or a message for its conversation."""
+
+    id: str
+    values: Mapping[str, Any]
+    message: str | None
+
+
+@dataclass(frozen=True)
+class Pause:
+    id: str
+    where: str
+
+
+@dataclass
+class TaskReport:
+    """What happened in one top-level task, at any depth."""
+
+    answered: Collection[str]
+    effects: Effects
+    referee: Referee
+    edits: Sequence[Edit]
+    """Those made to the top graph in this step, which its subgraphs that were under way take too."""
+    error: Exception | None = None
+    interrupts: Sequence[Interrupt] = ()
+    pauses: list[Pause] = field(default_factory=list)
+    governed: list[BaseException] = field(default_factory=list)
+    """Errors that a RetryPolicy, an error handler or a timeout of the user's has already ruled on."""
+    turned_down: dict[str, BaseException] = field(default_factory=dict)
+    """Answers that failed their response_schema, by interrupt id."""
+    called: dict[str, Place] = field(default_factory=dict)
+    """Where each @task was called from, by its id."""
+    unanswerable: bool = False
+    """It asked from inside a graph without checkpoints, where ids differ on every run."""
+
+
+chosen_id: ContextVar[str | None] = ContextVar("perdure_checkpoint_id", default=None)
+current: ContextVar[TaskReport] = ContextVar("perdure_task_report")
+
+
+@dataclass(frozen=True)
+class CallSite:
+    """Where a graph was invoked. Its tasks' places are counted from here, not from LangGraph's ids,
+    which change when a RetryPolicy or a graph without checkpoints runs it again."""
+
+    scope: Scope | None
+    number: int
+    first_step: int
+    volatile: Collection[str]
+    """Fields whose values differ from one run of a task to the next."""
+    names_now: Mapping[str, str]
+
+
+class Answers(dict[str, Any]):
+    """A resume map in which an answer fits only the very question that it names."""

@@ -1,0 +1,86 @@
+"""What a visit reads before it opens the graph, and reading that while Temporal schedules the visit."""
+
+import asyncio
+from dataclasses import dataclass
+from typing import Any
+
+from langgraph.checkpoint.base import CheckpointTuple
+
+from perdure.core.messages import Work
+from perdure.core.validation import Options
+from perdure.engine import pregel
+from perdure.engine.loader import credentials
+from perdure.engine.state.updates import Updates
+from perdure.storage.database import Session
+from perdure.storage.langgraph.checkpoints import Checkpoints
+from perdure.storage.tables import interrupts, threads
+from perdure.storage.tables.interrupts import StepQuestions
+from perdure.storage.tables.leases import Token
+from perdure.tasks.context import Attempt
+from perdure.threads import runs
+
+KEPT_SECONDS = 2
+_MISSES_ALLOWED, _TRY_AGAIN_EVERY = 3, 16
+
+
+@dataclass(frozen=True)
+class Loaded:
+    checkpoints: Checkpoints
+    options: Options
+    saved: CheckpointTuple | None
+    input: Any
+    """The turn's, if no checkpoint has it yet."""
+    asked: StepQuestions
+    updates: Updates
+
+    @property
+    def checkpoint(self) -> str | None:
+        return self.saved.checkpoint["id"] if self.saved else None
+
+
+def load(session: Session, attempt: Attempt) -> Loaded:
+    thread, checkpoints = attempt.thread, Checkpoints(attempt.database)
+    options = credentials.in_config(threads.read_options(session, thread.id), attempt.rules.credentials)
+    saved = checkpoints.load(session, {"configurable": {"thread_id": thread.id}})
+    if saved is None or pregel.turn_of(saved) < thread.turn:
+        input, updates = runs.read_input(session, thread), Updates.read(session, thread.id, "")
+        return Loaded(checkpoints, options, saved, input, StepQuestions(), updates)
+    at = saved.checkpoint["id"]
+    asked, updates = interrupts.at_checkpoint(session, thread.id, at), Updates.read(session, thread.id, at)
+    return Loaded(checkpoints, options, saved, None, asked, updates)
+
+
+@dataclass(frozen=True)
+class Ahead:
+    """It holds only if nothing has claimed the thread since the attempt with this token."""
+
+    token: Token
+    work: Work
+    reading: "asyncio.Future[Loaded]"
+    expiry: asyncio.TimerHandle
+
+
+class ReadAhead:
+    """Temporal mostly hands a thread's next activity to the same worker. If not, this backs off."""
+
+    def __init__(self) -> None:
+        self._by_thread: dict[str, Ahead] = {}
+        self._misses = 0
+
+    def begin(self, attempt: Attempt, work: Work) -> None:
+        """Call as an attempt ends, having made the checkpoint that `work` is for."""
+        if self._misses > _MISSES_ALLOWED and self._misses % _TRY_AGAIN_EVERY:
+            self._misses += 1
+            return
+        thread_id, database = attempt.thread.id, attempt.database
+        reading = asyncio.wrap_future(database.begin(lambda: database.read_sync(lambda s: load(s, attempt))))
+        reading.add_done_callback(lambda done: done.cancelled() or done.exception())
+        expiry = asyncio.get_running_loop().call_later(KEPT_SECONDS, self.take, thread_id, None)
+        self._by_thread[thread_id] = Ahead(attempt.lease.token, work, reading, expiry)
+
+    def take(self, thread_id: str, work: Work | None) -> Ahead | None:
+        if (ahead := self._by_thread.pop(thread_id, None)) is None:
+            return None
+        ahead.expiry.cancel()
+        self._misses = 0 if ahead.work == work else self._misses + 1
+        return ahead if ahead.work == work else None

@@ -1,0 +1,95 @@
+"""Putting people's updates into a thread's state, through the graph's own reducers."""
+
+from dataclasses import dataclass
+
+from langgraph.graph.state import CompiledStateGraph
+from pydantic import BaseModel
+
+from perdure.core.errors import Refused
+from perdure.core.types.shape import kind_of
+from perdure.engine.pregel import Edit, Loop
+from perdure.engine.pregel.inputs import Graph, describe, kind_of_channel
+from perdure.storage.database import Session
+from perdure.storage.langgraph.checkpoints import Change, Checkpoints, require_storable
+from perdure.storage.tables import interrupts
+from perdure.storage.tables import requests as request_table
+from perdure.storage.tables.requests import Order, Stage
+from perdure.tasks.context import Attempt
+
+
+@dataclass
+class Updates:
+    waiting: list[Order]
+    made_here: list[Edit]
+
+    @classmethod
+    def read(cls, session: Session, thread_id: str, checkpoint: str) -> "Updates":
+        where = "kind = 'update' AND (stage IN ('queued', 'deferred') OR checkpoint_id = ?)"
+        found = request_table.select(session, thread_id, where, checkpoint)
+        return cls(
+            [each for each in found if each.stage != Stage.APPLIED],
+            [_edit(each) for each in found if each.stage == Stage.APPLIED],
+        )
+
+    @property
+    def has_new(self) -> bool:
+        return any(each.stage == Stage.QUEUED for each in self.waiting)
+
+    async def apply(self, loop: Loop, graph: Graph, attempt: Attempt, saver: Checkpoints) -> bool:
+        """Whether the state has changed."""
+        is_changed = False
+        for order in list(self.waiting):
+            edit = _edit(order)
+            if problem := _objection(loop, graph, edit):
+                reason = f"The update was not applied: {problem}."
+                if order.body.get("is_required"):  # a fork must not run on without its edit
+                    raise Refused(reason)
+                await _record(attempt, order, stage=Stage.DROPPED, verdict="refused", reason=reason)
+            elif loop.must_wait(edit):
+                await _record(attempt, order, stage=Stage.DEFERRED)
+                continue
+            else:
+                saver.with_next_write(_as_applied(attempt.thread.id, order, loop.checkpoint))
+                await loop.apply(edit)
+                is_changed = True
+            self.waiting.remove(order)
+        return is_changed
+
+
+def _edit(order: Order) -> Edit:
+    body = order.body
+    return Edit(order.id, body.get("values") or {}, body.get("message"))
+
+
+def _objection(loop: Loop, graph: Graph, edit: Edit) -> str | None:
+    if not isinstance(graph, CompiledStateGraph) or not loop.fields:
+        return "only a StateGraph with named fields has state to edit"
+    for name in ["messages"] if edit.message else edit.values:
+        if name not in loop.fields:
+            return f"the state has no field {name!r}, only {', '.join(loop.fields)}"
+        wanted, found = kind_of_channel(graph.builder.channels[name]), kind_of(edit.values.get(name))
+        if wanted and found and wanted != found:
+            return f"the field {name!r} takes {wanted}, not {found}"
+    try:
+        state, schema = loop.state_after(edit), graph.builder.state_schema
+        for name in edit.values.keys() & state.keys():
+            require_storable(name, state[name])
+        if isinstance(schema, type) and issubclass(schema, BaseModel):
+            schema(**state)
+    except Exception as error:
+        return describe(error).rstrip(".")
+    return None
+
+
+def _as_applied(thread_id: str, order: Order, checkpoint: str) -> Change:
+    def change(session: Session) -> None:
+        request_table.change(session, thread_id, order.id, stage=Stage.APPLIED, checkpoint_id=checkpoint)
+        interrupts.stamp(session, thread_id, checkpoint, interrupts.STALE)
+
+    return change
+
+
+async def _record(attempt: Attempt, order: Order, **columns: object) -> None:
+    await attempt.awrite(
+        lambda session: request_table.change(session, attempt.thread.id, order.id, **columns)
+    )

@@ -1,0 +1,1 @@
+"""Graph versions: computing one, and moving a thread from one to another."""

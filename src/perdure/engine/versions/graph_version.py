@@ -1,0 +1,57 @@
+"""Drawing up the outline of a compiled graph."""
+
+import hashlib
+
+from langgraph.channels import BaseChannel, LastValue
+from langgraph.constants import END
+from langgraph.graph import StateGraph
+from langgraph.graph.state import CompiledStateGraph
+from langgraph.pregel import Pregel
+
+from perdure.core.types.graph_version import Field, Node, Outline
+from perdure.engine.pregel.inputs import Graph, kind_of_channel, required_fields
+from perdure.engine.versions.code_hash import Signature
+
+
+def outline_of(graph: Graph, build: str = "", within: tuple[Graph, ...] = ()) -> Outline:
+    builder = graph.builder if isinstance(graph, CompiledStateGraph) else None
+    code, nodes = hashlib.sha256(), {}
+    for name, node in sorted(graph.nodes.items()):
+        inner = next((each for each in node.subgraphs if isinstance(each, Pregel)), None)
+        inner = None if any(inner is each for each in (*within, graph)) else inner
+        routers = [branch.path for branch in builder.branches.get(name, {}).values()] if builder else []
+        signature = Signature([None if node.bound is inner else node.bound, *routers])
+        code.update(signature.digest.encode())
+        nodes[name] = Node(
+            triggers=sorted(node.triggers),
+            next=_next(builder, name) if builder else None,
+            questions=signature.questions,
+            inner=None if inner is None else outline_of(inner, "", (*within, graph)),
+        )
+    return Outline(
+        nodes=nodes, fields=_fields(builder) if builder else {}, code=code.hexdigest(), build=build
+    )
+
+
+def _next(builder: StateGraph, name: str) -> list[str] | None:  # type: ignore[type-arg]
+    branches = builder.branches.get(name, {}).values()
+    if any(branch.ends is None for branch in branches):
+        return None
+    found = {end for start, end in builder.edges if start == name}
+    found.update(end for starts, end in builder.waiting_edges if name in starts)
+    found.update(end for branch in branches for end in (branch.ends or {}).values())
+    found.update(builder.nodes[name].ends or () if name in builder.nodes else ())
+    return sorted(found - {END})
+
+
+def _fields(builder: StateGraph) -> dict[str, Field]:  # type: ignore[type-arg]
+    required = required_fields(builder.state_schema)
+    return {
+        name: Field(
+            channel=type(channel).__name__,
+            kind=kind_of_channel(channel, plain_only=False),
+            is_required=name in required and isinstance(channel, LastValue),
+        )
+        for name, channel in sorted(builder.channels.items())
+        if isinstance(channel, BaseChannel)
+    }

@@ -1,0 +1,220 @@
+"""Taking threads from one version of a graph to another: as they run, before a deploy, and by migration."""
+
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from langgraph.checkpoint.base import CheckpointTuple
+
+from perdure.core.errors import BadValue, Refused
+from perdure.core.task_exits import Obstacle
+from perdure.core.types import graph_version
+from perdure.core.types.graph_version import Outline
+from perdure.core.types.migration import Finding, Migration
+from perdure.core.types.status import State
+from perdure.engine import pregel
+from perdure.engine.pregel.fit import REMEDY, Fit, Fitting
+from perdure.engine.pregel.inputs import Graph, describe
+from perdure.storage.database import Database, Session
+from perdure.storage.langgraph.checkpoints import Checkpoints, require_storable
+from perdure.storage.tables import interrupts, journal, threads
+from perdure.storage.tables.threads import ThreadRecord
+
+
+def adopt(
+    session: Session,
+    saver: Checkpoints,
+    thread: ThreadRecord,
+    saved: CheckpointTuple | None,
+    new: Outline,
+    source: str | None,
+) -> None:
+    """Record that `new` runs the thread from here on. Raises `Obstacle` if it cannot."""
+    if thread.version != new.version:
+        if saved:
+            old = (
+                graph_version.load(session, thread.version) or new
+            )  # a fork's checkpoint may be of any version
+            moves_on = pregel.turn_of(saved) < thread.turn
+            fit = Fitting(old, new, thread.renames).of_thread(session, saver, saved, moves_on=moves_on)
+            if fit.breaks:
+                raise Obstacle(fit.breaks[0], REMEDY)
+            detail = " ".join([f"From version {old.version} to {new.version}.", *fit.skips])
+            if thread.version:
+                journal.note(
+                    session, thread.id, "upgraded", new.version, detail, once=old.version + new.version
+                )
+        graph_version.save(session, new)
+        threads.change(session, thread.execution, version=new.version, source_json=source or thread.source)
+    if thread.obstacle:
+        threads.change(session, thread.execution, obstacle=None, obstacle_version=None)
+        threads.wake(session, threads.get(session, thread.id))
+
+
+@dataclass(frozen=True)
+class Upgrade:
+    """One thread, held against a graph that may not be deployed yet. Its methods block."""
+
+    database: Database
+    thread: ThreadRecord
+    graph: Graph
+    new: Outline
+    source: str | None
+
+    def check(self) -> Finding:
+        try:
+            old, saved = self._load()
+        except BadValue as error:
+            return self._finding("breaks", str(error))
+        if old is None or saved is None or self.thread.compensating:
+            return self._finding("fits", "It has no place in the graph.")
+        fit = self._fit(old, saved, self.thread.renames)
+        if problems := fit.breaks + fit.doubts:
+            return self._finding("breaks", " ".join(dict.fromkeys(problems)))
+        return self._finding("skips" if fit.skips else "fits", " ".join(fit.skips))
+
+    def migrate(self, migration: Migration, *, dry_run: bool, by: str | None) -> Finding:
+        thread, once = self.thread, f"migration {migration.name}"
+        _require_renames_fit(migration, self.new)
+        if self.database.read_sync(lambda session: journal.has(session, thread.id, once)):
+            return self._finding("unchanged", "It has had this migration.")
+        try:
+            if thread.state is State.RUNNING:
+                raise Refused("It is running. Pause it, or let it come to rest, first.")
+            old, saved = self._load()
+            changes_graph = old is not None and not old.is_the_same_graph(self.new)
+            if old is None or saved is None or not (changes_graph or thread.obstacle):
+                return self._finding("unchanged", "It is on this version already.")
+            history = (
+                [*thread.renames, dict(migration.rename_nodes)] if migration.rename_nodes else thread.renames
+            )
+            after = self._transformed(old, saved, migration) if changes_graph else saved
+            fit = self._fit(old, after, history)
+            if fit.breaks:
+                raise Refused(f"It would still not fit. {fit.breaks[0]}")
+            detail = " ".join([_difference(saved, after, migration), *fit.skips])
+            if not dry_run:
+                self._commit(saved, after, history, migration, detail, once, by)
+        except (BadValue, Refused) as error:
+            return self._finding("refused", str(error))
+        return self._finding("migrated", detail)
+
+    def _load(self) -> tuple[Outline | None, CheckpointTuple | None]:
+        old = self.database.read_sync(lambda session: graph_version.load(session, self.thread.version))
+        if old is None and not self.thread.forked_at:
+            return None, None
+        return old or self.new, Checkpoints(self.database).get_tuple(
+            {"configurable": {"thread_id": self.thread.id}}
+        )
+
+    def _fit(self, old: Outline, saved: CheckpointTuple, history: Any) -> Fit:
+        fitting, moves_on = Fitting(old, self.new, history), pregel.turn_of(saved) < self.thread.turn
+        return self.database.read_sync(
+            lambda session: fitting.of_thread(session, Checkpoints(self.database), saved, moves_on=moves_on)
+        )
+
+    def _transformed(self, old: Outline, saved: CheckpointTuple, migration: Migration) -> CheckpointTuple:
+        if (transform := migration.transform) is None:
+            return saved
+        for name, field in old.fields.items():
+            is_kept = name in self.new.fields and self.new.fields[name].channel == field.channel
+            if (
+                field.channel == "DeltaChannel"
+                and not is_kept
+                and name in saved.checkpoint["channel_versions"]
+            ):
+                raise Refused(
+                    f"Only its reducer can read the DeltaChannel {name!r}. Keep that field as it is."
+                )
+
+        def checked(state: dict[str, Any]) -> Mapping[str, Any]:
+            try:
+                result = transform(state)
+            except Exception as error:
+                raise Refused(f"The transform raised {describe(error)}") from None
+            if not isinstance(result, Mapping):
+                raise Refused(f"The transform must return the whole new state, not {type(result).__name__}.")
+            for name, value in result.items():
+                if name not in self.new.fields:
+                    raise Refused(f"The transform returned the field {name!r}, which the new state lacks.")
+                require_storable(name, value)
+            return result
+
+        saver = Checkpoints(self.database)
+        return saved._replace(
+            checkpoint=pregel.rewritten(self.graph, saver, saved, old.fields, self.new.fields, checked)
+        )
+
+    def _commit(
+        self,
+        saved: CheckpointTuple,
+        after: CheckpointTuple,
+        history: Any,
+        migration: Migration,
+        detail: str,
+        once: str,
+        by: str | None,
+    ) -> None:
+        thread, at = self.thread, saved.checkpoint["id"]
+        before, versions = saved.checkpoint["channel_versions"], after.checkpoint["channel_versions"]
+
+        def change(session: Session) -> None:
+            now = threads.get(session, thread.id, lock=True)
+            if journal.has(session, thread.id, once):
+                return
+            saver = Checkpoints(self.database, lambda change: change(session))
+            latest = saver.load(session, {"configurable": {"thread_id": thread.id}})
+            if (
+                now.state is State.RUNNING
+                or latest is None
+                or latest.checkpoint["channel_versions"] != before
+            ):
+                raise Refused("It moved on during the migration. Run the migration again.")
+            if after is not saved:
+                changed = {name: version for name, version in versions.items() if before.get(name) != version}
+                parent = saved.parent_config or {"configurable": {"thread_id": thread.id}}
+                metadata = saved.metadata.copy()
+                pregel.mark_edited(metadata, changed.keys() | (before.keys() - versions.keys()))
+                saver.put(parent, after.checkpoint, metadata, changed)
+            if migration.answers != "compare":
+                interrupts.stamp(
+                    session,
+                    thread.id,
+                    at,
+                    interrupts.TRUSTED if migration.answers == "keep" else interrupts.STALE,
+                )
+            graph_version.save(session, self.new)
+            threads.change(
+                session,
+                now.execution,
+                version=self.new.version,
+                renames_json=json.dumps(history),
+                source_json=self.source or now.source,
+                replay_floor=at if after is not saved or migration.rename_nodes else now.replay_floor,
+            )
+            journal.note(session, thread.id, "migrated", at, f"{migration.name}. {detail}", by=by, once=once)
+
+        self.database.write_sync(change)
+
+    def _finding(self, verdict: str, detail: str) -> Finding:
+        return Finding(thread=self.thread.id, verdict=verdict, detail=detail)
+
+
+def _require_renames_fit(migration: Migration, new: Outline) -> None:
+    for old_name, new_name in migration.rename_nodes.items():
+        if old_name in new.nodes and new_name in new.nodes:
+            raise Refused(f"The migration renames {old_name!r}, but the graph still has a node of that name.")
+
+
+def _difference(saved: CheckpointTuple, after: CheckpointTuple, migration: Migration) -> str:
+    before, now = saved.checkpoint["channel_versions"], after.checkpoint["channel_versions"]
+    parts = {
+        "Renames": [f"{old} to {new}" for old, new in migration.rename_nodes.items()],
+        "Sets": [name for name in now if before.get(name) != now[name]],
+        "Removes": [name for name in before if name not in now],
+    }
+    return (
+        " ".join(f"{verb} {', '.join(names)}." for verb, names in parts.items() if names)
+        or "The state stays as it is."
+    )

@@ -1,0 +1,128 @@
+"""Questions as AG-UI interrupts, and resume entries as answers."""
+
+import json
+from collections.abc import Sequence
+from typing import Any
+
+from ag_ui.core import Interrupt
+
+from perdure.core.text import brief, readable
+from perdure.gateway.agui.messages import Message, arguments_of, open_calls
+from perdure.storage.tables.interrupts import Question
+
+PAUSED = "paused:"
+"""Then the number of the event that told of the pause."""
+
+_VERDICT = {
+    "type": "object",
+    "properties": {
+        "approved": {"type": "boolean"},
+        "editedArgs": {"type": "object"},
+        "reason": {"type": "string"},
+    },
+    "required": ["approved"],
+}
+_DECISIONS = {
+    "type": "object",
+    "properties": {
+        "decisions": {
+            "type": "array",
+            "items": {"type": "object", "properties": {"type": {"type": "string"}}, "required": ["type"]},
+        },
+        **_VERDICT["properties"],  # type: ignore[dict-item]
+    },
+    "anyOf": [{"required": ["decisions"]}, {"required": ["approved"]}],
+}
+
+
+def as_interrupt(question: Question, transcript: Sequence[Message]) -> Interrupt:
+    value = json.loads(question.value_json)
+    about = value if isinstance(value, dict) else {}
+    call, schema = _text(about, "toolCallId", "tool_call_id", "tool_call"), question.schema
+    message = (
+        value if isinstance(value, str) else _text(about, "message", "question", "preview", "description")
+    )
+    if question.is_approval:
+        schema = _VERDICT
+    elif actions := _actions(value):
+        message, schema = (
+            "\n\n".join(_text(each, "description", "name") or "" for each in actions),
+            schema or _DECISIONS,
+        )
+        asked = actions[0].get("name"), actions[0].get("args")
+        calls = (
+            each for each in open_calls(transcript) if (each["function"]["name"], arguments_of(each)) == asked
+        )
+        call = next((each["id"] for each in calls), None)
+    hint = about.get("responseSchema") or about.get("response_schema")
+    expires_at = question.as_interrupt(None).expires_at
+    reason = (
+        "tool_call"
+        if call
+        else "confirmation"
+        if question.is_approval or _actions(value)
+        else "input_required"
+    )
+    return Interrupt(
+        id=question.id,
+        reason=_text(about, "reason") or reason,
+        message=message or brief(readable(value), 1000),
+        tool_call_id=call,
+        response_schema=schema if isinstance(schema, dict) else hint if isinstance(hint, dict) else None,
+        expires_at=expires_at.isoformat(timespec="milliseconds") if expires_at else None,
+        metadata={"langgraph": {"raw": value}, "perdure": {"node": question.node}},
+    )
+
+
+def as_answer(question: Question, payload: Any) -> Any:
+    """AG-UI's `{approved, editedArgs, reason}` in the form that an approval takes. The rest goes as it is."""
+    value = json.loads(question.value_json)
+    verdict = {"approved": payload} if isinstance(payload, bool) else payload
+    if (
+        not is_verdict_on(question)
+        or not isinstance(verdict, dict)
+        or not isinstance(verdict.get("approved"), bool)
+    ):
+        return payload
+    if not verdict.keys().isdisjoint(("decision", "decisions", "type")):
+        return payload
+    approved, edits, reason = verdict["approved"], verdict.get("editedArgs"), verdict.get("reason")
+    if question.is_approval:
+        if approved and isinstance(edits, dict) and (left_out := value["arguments"].keys() - edits.keys()):
+            raise ValueError(
+                f"editedArgs replaces all the arguments, and lacks {brief(', '.join(sorted(left_out)))}."
+            )
+        if approved and edits is not None:
+            return {"decision": "edit", "arguments": edits}
+        return {"decision": "approve"} if approved else {"decision": "reject", "reason": reason}
+
+    def decision(action: dict[str, Any]) -> dict[str, Any]:
+        if approved and edits is not None:
+            return {"type": "edit", "edited_action": {"name": action.get("name"), "args": edits}}
+        return (
+            {"type": "approve"} if approved else {"type": "reject"} | ({"message": reason} if reason else {})
+        )
+
+    actions = _actions(value)
+    if len(actions) > 1 and edits is not None:
+        raise ValueError("This interrupt is about several tool calls. To edit one, answer with `decisions`.")
+    return {"decisions": [decision(each) for each in actions]} if actions else decision(value)
+
+
+def is_verdict_on(question: Question) -> bool:
+    """Whether it asks yes or no about an action: for a guarded effect, or for LangChain's middleware."""
+    value = json.loads(question.value_json)
+    return (
+        question.is_approval
+        or bool(_actions(value))
+        or (isinstance(value, dict) and value.get("type") == "tool_approval")
+    )
+
+
+def _actions(value: Any) -> list[dict[str, Any]]:
+    listed = value.get("action_requests") if isinstance(value, dict) else None
+    return listed if isinstance(listed, list) and all(isinstance(each, dict) for each in listed) else []
+
+
+def _text(about: dict[str, Any], *names: str) -> str | None:
+    return next((about[name] for name in names if isinstance(about.get(name), str) and about[name]), None)

@@ -1,0 +1,1 @@
+"""Who is calling the gateway, and what they may reach."""

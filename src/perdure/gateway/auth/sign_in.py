@@ -1,0 +1,107 @@
+"""From a request's credentials to its caller, with a limit on guessing."""
+
+import asyncio
+import inspect
+import logging
+import math
+import time
+from collections import OrderedDict
+from dataclasses import dataclass, field
+from typing import Any
+
+from starlette.exceptions import HTTPException
+from starlette.requests import Request
+
+from perdure.core.errors import Unavailable
+from perdure.core.text import brief
+from perdure.gateway.auth.callers import Caller
+from perdure.gateway.auth.oidc import Verifier
+from perdure.gateway.options import Options, hashed
+
+logger = logging.getLogger("perdure")
+
+MAX_GUESSES = 20
+WINDOW_SECONDS = 60
+_REPEAT = 0.25
+"""What the same wrong token counts for after its first time. That is a stale tab, more than a guess."""
+_REMEMBERED = 10_000
+
+
+@dataclass
+class _Failures:
+    until: float = field(default_factory=lambda: time.monotonic() + WINDOW_SECONDS)
+    count: float = 0
+    tokens: set[str] = field(default_factory=set)
+
+
+class Doorkeeper:
+    def __init__(self, options: Options) -> None:
+        self._options = options
+        self._verifier = Verifier(options.oidc) if options.oidc else None
+        self._failures: OrderedDict[str, _Failures] = OrderedDict()
+        self._welcome: OrderedDict[tuple[str, str], None] = OrderedDict()
+        """Addresses with the tokens that have worked from them. A guesser at that address locks none out."""
+
+    async def admit(self, request: Request) -> Caller:
+        address, token = request.client.host if request.client else "", _bearer(request)
+        given = hashed(token)
+        may_be_a_guess = bool(token) and (address, given) not in self._welcome
+        if may_be_a_guess:
+            self._require_guesses_left(address)
+        caller = await self.identify(request)
+        if may_be_a_guess:
+            failures = self._require_guesses_left(address)  # again, for guesses that were sent all at once
+            if caller:
+                _remember(self._welcome, (address, given), None)
+            else:
+                failures.count += _REPEAT if given in failures.tokens else 1
+                failures.tokens.add(given)
+                _remember(self._failures, address, failures)
+        if caller:
+            return caller
+        told = "That token is not valid, or has expired." if token else "Send `Authorization: Bearer TOKEN`."
+        raise HTTPException(401, told, {"WWW-Authenticate": "Bearer"})
+
+    async def identify(self, request: Request) -> Caller | None:
+        token = _bearer(request)
+        caller = self._options.tokens.get(hashed(token)) if token else None
+        if caller is None and token and self._verifier:
+            caller = await self._verifier.caller(token)
+        return caller or await self._ask_user(request)
+
+    def _require_guesses_left(self, address: str) -> _Failures:
+        failures = self._failures.get(address)
+        if failures is None or (wait := math.ceil(failures.until - time.monotonic())) <= 0:
+            return _Failures()
+        if failures.count >= MAX_GUESSES:
+            raise HTTPException(
+                429, f"Too many failed sign-ins. Try again in {wait} s.", {"Retry-After": str(wait)}
+            )
+        return failures
+
+    async def _ask_user(self, request: Request) -> Caller | None:
+        if (function := self._options.authenticate) is None:
+            return None
+        try:
+            found: Any = await asyncio.to_thread(function, request)
+            found = await found if inspect.isawaitable(found) else found
+            if found and not isinstance(found, Caller):
+                raise TypeError(f"it returned a {type(found).__name__}, not a Caller or None")
+        except HTTPException:
+            return None
+        except Exception as error:
+            logger.warning("The authenticate function failed: %s", brief(repr(error)))
+            raise Unavailable("Signing in failed on the server. The gateway's log says why.") from error
+        return found or None
+
+
+def _bearer(request: Request) -> str:
+    scheme, _, token = request.headers.get("authorization", "").partition(" ")
+    return token.strip() if scheme.lower() == "bearer" else ""
+
+
+def _remember(recent: "OrderedDict[Any, Any]", key: Any, value: Any) -> None:
+    recent[key] = value
+    recent.move_to_end(key)
+    if len(recent) > _REMEMBERED:
+        recent.popitem(last=False)

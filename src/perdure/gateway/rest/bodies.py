@@ -1,0 +1,177 @@
+"""The bodies of requests, and of those replies that are not the client's own types."""
+
+import base64
+import json
+from dataclasses import dataclass
+from datetime import datetime
+from typing import Annotated, Any, Generic, Literal, TypeVar
+
+from fastapi import Query
+from pydantic import BaseModel, ConfigDict, Field
+
+from perdure.core.errors import Invalid
+from perdure.core.text import is_storable
+from perdure.core.types.status import State
+
+T = TypeVar("T")
+Limit = Annotated[int, Query(ge=1, le=500)]
+Cursor = Annotated[str | None, Query(description="The `next` of the page before.")]
+Duration = Annotated[str | float, Field(description='Seconds, or text such as "2h".')]
+
+
+class Body(BaseModel):
+    model_config = ConfigDict(extra="forbid", strict=True)
+
+
+class NewThread(Body):
+    graph: str
+    input: Any = {}
+    id: str | None = None
+    metadata: dict[str, Any] | None = None
+    context: Any = Field(default=None, description="This and the fields below are for operators only.")
+    config: dict[str, Any] | None = None
+    budget: dict[str, Any] | None = None
+    deadline: Duration | None = None
+    timers: dict[str, Any] | None = None
+
+
+class Answer(Body):
+    interrupt_id: str
+    value: Any
+
+
+class Approval(Body):
+    interrupt_id: str
+    arguments: dict[str, Any] | None = None
+
+
+class Rejection(Body):
+    interrupt_id: str
+    reason: str | None = None
+
+
+class Resolution(Body):
+    effect: str
+    done: bool
+    receipt: Any = None
+
+
+class Reason(Body):
+    reason: str | None = None
+
+
+class Turn(Body):
+    input: Any
+    request_id: str | None = None
+    if_busy: Literal["reject", "enqueue", "interrupt"] = "reject"
+
+
+class Update(Body):
+    values: dict[str, Any] | None = None
+    message: str | None = None
+
+
+class Callback(Body):
+    name: str
+    value: Any = None
+
+
+class NewBudget(Body):
+    budget: dict[str, Any]
+    agent: str | None = None
+
+
+class Deadline(Body):
+    deadline: Duration | None
+
+
+class Fork(Body):
+    checkpoint: str | int | None = None
+    id: str | None = None
+    values: dict[str, Any] | None = None
+    effects: Literal["reuse", "anew"] | None = None
+
+
+class Retention(Body):
+    threads: Duration | None
+    keys: Duration | None = None
+
+
+class Prune(Body):
+    older_than: Duration | None = None
+    only_checkpoints: bool = False
+    dry_run: bool = False
+
+
+@dataclass
+class Problem:
+    detail: str
+
+
+@dataclass
+class Page(Generic[T]):
+    items: list[T]
+    next: str | None
+    """The cursor of the next page. None on the last."""
+
+
+@dataclass
+class CountedPage(Page[T], Generic[T]):
+    total: int
+
+
+@dataclass
+class Summary:
+    id: str
+    graph: str
+    state: State
+    reason: str | None
+    owner: str | None
+    metadata: dict[str, Any]
+    turn: int
+    created_at: datetime
+    updated_at: datetime
+
+
+@dataclass
+class Graph:
+    name: str
+    fields: dict[str, str | None] | None
+    """Those of its input, with their kinds where these are known."""
+    required: list[str]
+    has_worker: bool
+
+
+@dataclass
+class Snapshot:
+    values: dict[str, Any]
+    event: int
+    """The number of the last event that it includes."""
+
+
+@dataclass
+class Decided:
+    is_open: bool
+    """The question still waits, as for a second approver."""
+
+
+def as_cursor(place: tuple[Any, ...] | None) -> str | None:
+    return base64.urlsafe_b64encode(json.dumps(place).encode()).decode() if place else None
+
+
+def from_cursor(cursor: str | None, *types: type) -> Any:
+    if not cursor:
+        return None
+    try:
+        place = tuple(json.loads(base64.urlsafe_b64decode(cursor)))
+        if tuple(map(type, place)) == types and all(is_storable(str(each)) for each in place):
+            return place
+    except (ValueError, TypeError):
+        pass
+    raise Invalid("That cursor is not the `next` of a page of this list.")
+
+
+def sliced(items: list[T], cursor: str | None, limit: int) -> Page[T]:
+    """For a list that only grows at its end."""
+    start = max((from_cursor(cursor, int) or (0,))[0], 0)
+    return Page(items[start : start + limit], as_cursor((start + limit,)) if items[start + limit :] else None)

@@ -1,0 +1,156 @@
+"""Routes that look at one thread."""
+
+import asyncio
+import dataclasses
+import tempfile
+from collections.abc import AsyncGenerator
+from contextlib import aclosing, suppress
+from pathlib import Path
+from typing import Annotated, Any
+
+from fastapi import APIRouter, Header, Query, Request, Response
+
+from perdure.client import Thread
+from perdure.core.errors import Refused
+from perdure.core.text import to_json
+from perdure.core.types import graph_version
+from perdure.core.types.replay import Checkpoint, Replay
+from perdure.core.types.status import AuditEntry, Effect, Event, Status, Usage
+from perdure.engine.loader.targets import Target
+from perdure.gateway import replies
+from perdure.gateway.auth import callers
+from perdure.gateway.auth.callers import Caller
+from perdure.gateway.context import Operable, Reached, Readable
+from perdure.gateway.replies import reply
+from perdure.gateway.rest.bodies import Cursor, Limit, Page, Snapshot, as_cursor, from_cursor, sliced
+from perdure.storage.database import Session
+from perdure.storage.tables import catalogue, events, snapshots
+
+router = APIRouter(prefix="/threads/{id}", tags=["a thread"])
+
+After = Annotated[int, Query(ge=0, lt=2**62, description="The number of the last event that you have.")]
+EVENT_STREAM: dict[int | str, dict[str, Any]] = {200: {"content": {"text/event-stream": {}}}}
+
+
+async def status_of(thread: Thread, caller: Caller) -> Status:
+    """A traceback shows the server's code and paths, so only operators get it."""
+    status = await thread.status()
+    return (
+        status
+        if callers.is_operator(caller)
+        else dataclasses.replace(status, error=status.error and status.reason)
+    )
+
+
+@router.get("", response_model=Status)
+async def get_status(at: Readable) -> Response:
+    return reply(await status_of(at.thread, at.caller))
+
+
+@router.get("/wait", response_model=Status)
+async def wait(at: Readable, seconds: Annotated[float, Query(ge=0, le=60)] = 30) -> Response:
+    """The status once the thread is no longer running, or after `seconds`."""
+    with suppress(TimeoutError):
+        await asyncio.wait_for(at.thread.wait(), seconds)
+    return reply(await status_of(at.reach(at.record.id, await at.find(at.record.id)).thread, at.caller))
+
+
+@router.get("/events", response_model=Page[Event])
+async def list_events(at: Readable, after: After = 0, limit: Limit = 500, cursor: Cursor = None) -> Response:
+    start = min(max(after, *(from_cursor(cursor, int) or (0,))), 2**62)
+    found = await at.client._database.read(
+        lambda session: events.after(session, at.record.id, start, limit + 1)
+    )
+    return reply(Page(found[:limit], as_cursor((start + limit,)) if found[limit:] else None))
+
+
+@router.get("/stream", response_class=Response, responses=EVENT_STREAM)
+async def stream_events(
+    request: Request,
+    at: Readable,
+    after: After = 0,
+    follow: bool = False,
+    last_event_id: Annotated[str | None, Header()] = None,
+) -> Response:
+    """Its events, until it is at rest. With `follow`, for ever."""
+    start = replies.last_event_id(last_event_id) or after
+
+    async def frames() -> AsyncGenerator[str, None]:
+        async with aclosing(at.thread._batches(at.record, start, follow)) as batches:
+            async for batch in batches:
+                yield "".join(replies.frame(to_json(event), event.number) for event in batch)
+
+    return replies.stream(request, frames())
+
+
+@router.get("/state", response_model=Snapshot)
+async def get_state(at: Readable) -> Response:
+    """The state that its events add up to. Stream after `event` to keep it current."""
+
+    def read(session: Session) -> Snapshot | None:
+        last = events.latest(session, at.record.id, events.STATE)
+        return Snapshot(snapshots.at(session, at.record.id, last.number), last.number) if last else None
+
+    if snapshot := await at.client._database.read(read):
+        return reply(snapshot)
+    try:  # it is older than its log
+        return reply(Snapshot(await at.thread.values(), 0))
+    except Refused:
+        return reply(Snapshot({}, 0))
+
+
+@router.get("/values", response_model=dict[str, Any])
+async def get_values(at: Readable, checkpoint: str | None = None) -> Response:
+    """Its state at a checkpoint's id or a step, or else at the latest."""
+    return reply(await at.thread.values(checkpoint))
+
+
+@router.get("/history", response_model=Page[Checkpoint])
+async def list_checkpoints(at: Readable, limit: Limit = 100, cursor: Cursor = None) -> Response:
+    return reply(sliced(await at.thread.history(), cursor, limit))
+
+
+@router.get("/effects", response_model=Page[Effect])
+async def list_effects(at: Readable, limit: Limit = 100, cursor: Cursor = None) -> Response:
+    return reply(sliced(await at.thread.effects(), cursor, limit))
+
+
+@router.get("/audit", response_model=Page[AuditEntry])
+async def list_audit(at: Readable, limit: Limit = 100, cursor: Cursor = None) -> Response:
+    return reply(sliced(await at.thread.audit(), cursor, limit))
+
+
+@router.get("/usage", response_model=list[Usage])
+async def get_usage(at: Readable) -> Response:
+    return reply(await at.thread.usage())
+
+
+@router.get("/graph", response_model=dict[str, list[str] | None])
+async def get_graph(at: Readable) -> Response:
+    """Where each node's edges lead, or null if its router may go anywhere."""
+    known = await at.client._database.read(lambda session: graph_version.load(session, at.record.version))
+    return reply({name: node.next for name, node in known.nodes.items()} if known else {})
+
+
+@router.get("/export", response_class=Response, responses={200: {"content": {"application/gzip": {}}}})
+async def export(at: Operable) -> Response:
+    with tempfile.TemporaryDirectory() as folder:
+        await at.thread.export(file := Path(folder, "export"))
+        return Response(await asyncio.to_thread(file.read_bytes), media_type="application/gzip")
+
+
+@router.get("/replay", response_model=Replay)
+async def replay(at: Operable) -> Response:
+    """Compare Temporal's replay with LangGraph's. No node runs, but the gateway imports the graph."""
+    return reply(await at.thread._travel.replay(await _graph_of(at), execute=False, apart=True))
+
+
+async def _graph_of(at: Reached) -> Any:
+    record, backend = at.record, at.client._backend
+    if record.graph in backend.graphs:
+        return backend.graphs[record.graph]
+    listing = await backend.database.read(lambda s: catalogue.look_up(s, record.task_queue, record.graph))
+    if (source := (listing and listing.source) or record.source) is None:
+        raise Refused("The gateway does not have this graph's code. Use `perdure replay` where the code is.")
+    target = Target.model_validate_json(source)
+    return await asyncio.to_thread(lambda: target.served(target.load(), None, lend=False))

@@ -1,0 +1,1 @@
+"""Running Perdure inside the user's own process."""

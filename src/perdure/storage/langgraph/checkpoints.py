@@ -1,0 +1,355 @@
+"""The checkpointer that graphs run on: LangGraph's own saver, with values that keep their types."""
+
+import asyncio
+import builtins
+import math
+import random
+from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Self, TypeVar
+
+from langchain_core.runnables import RunnableConfig
+from langgraph.checkpoint.base import (
+    BaseCheckpointSaver,
+    ChannelVersions,
+    Checkpoint,
+    CheckpointMetadata,
+    CheckpointTuple,
+    DeltaChannelHistory,
+    get_checkpoint_metadata,
+)
+
+from perdure.core.codec.cipher import Cipher
+from perdure.core.codec.decoding import Decoder, find_lost
+from perdure.core.codec.encoding import encode
+from perdure.core.codec.secrets import redact
+from perdure.core.errors import BadValue
+from perdure.core.task_exits import Halt
+from perdure.core.text import is_storable
+from perdure.storage.database import Database, Session, Writer
+
+T = TypeVar("T")
+Change = Callable[[Session], object]
+
+_Forms = dict[int, tuple[Any, bytes]]
+"""Values by their id, each with its stored form."""
+
+_SEALED = "msgpack+perdure"
+
+_FIELD_NAMES = {
+    "__end__": "The result",
+    "__interrupt__": "The interrupt's value",
+    "__pregel_tasks": "The argument of a Send",
+    "__resume__": "The answer",
+    "__return__": "The @task's result",
+    "__start__": "The input",
+}
+
+
+class Checkpoints(BaseCheckpointSaver[str]):
+    """Made anew for each activity. It works from sync and async nodes alike."""
+
+    def __init__(self, database: Database, write: Writer | None = None) -> None:
+        self._write = write or database.write_sync
+        self._serde = _Serde(database.cipher)
+        self.serde = self._serde
+        self._database = database
+        self._queued: builtins.list[tuple[Change, asyncio.Future[None]]] = []
+        self._riders: builtins.list[Change] = []
+        self._committing = asyncio.Lock()
+        self._preloaded: builtins.list[CheckpointTuple | None] = []
+
+    def behind(self, write: Writer) -> Self:
+        """Make all further writes through `write`."""
+        self._write = write
+        return self
+
+    def get_next_version(self, current: str | None, channel: None) -> str:
+        # As in both stock savers. A node may seed `random`, so the tail comes from the system.
+        number = int(str(current or 0).partition(".")[0]) + 1
+        return f"{number:032}.{random.SystemRandom().getrandbits(53):016}"
+
+    def id_for(self, namespace: str, step: int) -> str | None:
+        """The id that the next checkpoint there must have. None leaves it to LangGraph."""
+        return None
+
+    def with_allowlist(self, extra_allowlist: object) -> "Checkpoints":
+        return self
+
+    def changed_in_place(self, value: object) -> bool:
+        """Whether `value` was loaded or saved on its own, and has been mutated since."""
+        loaded = self._serde.loaded.get(id(value))
+        try:
+            return loaded is not None and encode(value) != loaded[1]
+        except BadValue:
+            return True
+
+    def remember_only(self, values: Iterable[object]) -> None:
+        """Let go of all else that `changed_in_place` knows, as a burst may go through many steps."""
+        known = self._serde.loaded
+        self._serde.loaded = {id(value): known[id(value)] for value in values if id(value) in known}
+
+    def with_next_write(self, change: Change) -> None:
+        """Make `change` in the transaction of the next asynchronous write."""
+        self._riders.append(change)
+
+    def answer_next_load_with(self, saved: CheckpointTuple | None) -> None:
+        """Spare LangGraph's loop from reading the checkpoint that its caller has just read."""
+        self._preloaded = [saved]
+
+    # Reading
+
+    def load(self, session: Session, config: RunnableConfig) -> CheckpointTuple | None:
+        saved = session.saver(self._serde).get_tuple(config)
+        return saved and self._whole(saved)
+
+    def get_tuple(self, config: RunnableConfig) -> CheckpointTuple | None:
+        return self._database.read_sync(lambda session: self.load(session, config))
+
+    async def aget_tuple(self, config: RunnableConfig) -> CheckpointTuple | None:
+        if self._preloaded:
+            return self._preloaded.pop()
+        return await self._database.offload(lambda: self.get_tuple(config))
+
+    def list(self, config: RunnableConfig | None, **filters: Any) -> Iterator[CheckpointTuple]:
+        return map(self._whole, self._read(lambda saver: [*saver.list(config, **filters)]))
+
+    async def alist(self, config: RunnableConfig | None, **filters: Any) -> AsyncIterator[CheckpointTuple]:
+        for saved in await self._database.offload(lambda: self.list(config, **filters)):
+            yield saved
+
+    def get_delta_channel_history(
+        self, *, config: RunnableConfig, channels: Sequence[str]
+    ) -> Mapping[str, DeltaChannelHistory]:
+        found = self._read(lambda saver: saver.get_delta_channel_history(config=config, channels=channels))
+        self._require((name, [h.get("seed"), *(w[2] for w in h["writes"])]) for name, h in found.items())
+        return found
+
+    async def aget_delta_channel_history(
+        self, *, config: RunnableConfig, channels: Sequence[str]
+    ) -> Mapping[str, DeltaChannelHistory]:
+        return await self._database.offload(
+            lambda: self.get_delta_channel_history(config=config, channels=channels)
+        )
+
+    def _read(self, query: Callable[[BaseCheckpointSaver[str]], T]) -> T:
+        return self._database.read_sync(lambda session: query(session.saver(self._serde)))
+
+    def _whole(self, saved: CheckpointTuple) -> CheckpointTuple:
+        self._require(saved.checkpoint["channel_values"].items())
+        self._require((channel, value) for _, channel, value in saved.pending_writes or ())
+        return saved
+
+    def _require(self, values: Iterable[tuple[str, Any]]) -> None:
+        if self._serde.has_lost:
+            for channel, value in values:
+                if lost := find_lost(value):
+                    raise BadValue(
+                        f"{_describe(channel)} cannot be read back: {lost.reason}. "
+                        "Restore the class, then retry."
+                    )
+
+    # Writing
+
+    def put(
+        self,
+        config: RunnableConfig,
+        checkpoint: Checkpoint,
+        metadata: CheckpointMetadata,
+        new_versions: ChannelVersions,
+    ) -> RunnableConfig:
+        self._write(self._checkpoint_change(config, checkpoint, metadata, new_versions))
+        return _address(config, checkpoint["id"])
+
+    async def aput(
+        self,
+        config: RunnableConfig,
+        checkpoint: Checkpoint,
+        metadata: CheckpointMetadata,
+        new_versions: ChannelVersions,
+    ) -> RunnableConfig:
+        await self._commit(self._checkpoint_change(config, checkpoint, metadata, new_versions))
+        return _address(config, checkpoint["id"])
+
+    def put_writes(
+        self, config: RunnableConfig, writes: Sequence[tuple[str, Any]], task_id: str, task_path: str = ""
+    ) -> None:
+        self._write(self._writes_change(config, writes, task_id, task_path))
+
+    async def aput_writes(
+        self, config: RunnableConfig, writes: Sequence[tuple[str, Any]], task_id: str, task_path: str = ""
+    ) -> None:
+        await self._commit(self._writes_change(config, writes, task_id, task_path))
+
+    def delete_thread(self, thread_id: str) -> None:
+        self._write(lambda session: session.saver(self._serde).delete_thread(thread_id))
+
+    async def adelete_thread(self, thread_id: str) -> None:
+        await self._database.offload(lambda: self.delete_thread(thread_id))
+
+    def _checkpoint_change(
+        self,
+        config: RunnableConfig,
+        checkpoint: Checkpoint,
+        metadata: CheckpointMetadata,
+        versions: ChannelVersions,
+    ) -> Change:
+        values = checkpoint["channel_values"]
+        boxed = checkpoint.copy()
+        # The PostgreSQL saver would keep plain values, and either saver the config's labels, in the clear.
+        hide = self._database.cipher.is_on
+        boxed["channel_values"] = {
+            name: _Boxed(v) if _spoils_as_json(v) or (hide and isinstance(v, str | int | float)) else v
+            for name, v in values.items()
+        }
+        if hide:  # one that was stored in the clear before has no blob yet, though its version is not new
+            plain = [name for name, value in boxed["channel_values"].items() if type(value) is _Boxed]
+            versions = {**{n: v for n, v in checkpoint["channel_versions"].items() if n in plain}, **versions}
+        offered = get_checkpoint_metadata({} if hide else config, metadata)
+        labels: Any = {k: v for k, v in offered.items() if _is_label(k, v)}
+        parent = _address(config, config["configurable"].get("checkpoint_id"))
+        # A subgraph's checkpoint may hold its parent's values, and says nothing of how those are stored.
+        is_top = not parent["configurable"]["checkpoint_ns"]
+        serde = _Serde(self._database.cipher, self._serde.loaded) if is_top else self._serde
+        return _naming_misfits(
+            serde, values.items(), lambda saver: saver.put(parent, boxed, labels, versions)
+        )
+
+    def _writes_change(
+        self, config: RunnableConfig, writes: Sequence[tuple[str, Any]], task_id: str, task_path: str
+    ) -> Change:
+        # As in LangGraph, a task's error is kept as text: it may hold anything, even a socket.
+        kept = [
+            (c, redact(repr(v)) if c == "__error__" and isinstance(v, BaseException) else v)
+            for c, v in writes
+        ]
+        return _naming_misfits(
+            self._serde, kept, lambda saver: saver.put_writes(config, kept, task_id, task_path)
+        )
+
+    async def _commit(self, change: Change) -> None:
+        """Changes that arrive together share a transaction, as a task's writes and its checkpoint do."""
+        done: asyncio.Future[None] = asyncio.get_running_loop().create_future()
+        self._queued.append((change, done))
+        await asyncio.sleep(0)
+        async with self._committing:
+            batch, self._queued = self._queued, []
+            if batch:
+                await self._commit_batch(batch)
+        await done
+
+    async def _commit_batch(self, batch: Sequence[tuple[Change, asyncio.Future[None]]]) -> None:
+        changes, self._riders = [*self._riders, *(change for change, _ in batch)], []
+        try:
+            await self._database.offload(
+                lambda: self._write(lambda session: [each(session) for each in changes])
+            )
+        except asyncio.CancelledError:
+            for _, done in batch:
+                done.cancel()
+            raise
+        except (Exception, Halt) as error:
+            for item in batch:
+                if isinstance(error, BadValue) and len(batch) > 1:
+                    await self._commit_batch([item])  # one task's bad value must not undo its siblings
+                elif not item[1].done():
+                    item[1].set_exception(error)
+        else:
+            for _, done in batch:
+                if not done.done():
+                    done.set_result(None)
+
+
+def _naming_misfits(
+    serde: "_Serde", values: Iterable[tuple[str, Any]], write: Callable[[BaseCheckpointSaver[str]], object]
+) -> Change:
+    def change(session: Session) -> None:
+        try:
+            write(session.saver(serde))
+        except BadValue:
+            for channel, value in values:
+                require_storable(channel, value)
+            raise
+
+    return change
+
+
+def require_storable(channel: str, value: Any) -> None:
+    """Raise `BadValue`, naming the field, if `value` cannot be stored."""
+    if isinstance(value, dict) and channel == "__start__":
+        for name, item in value.items():
+            require_storable(str(name), item)
+    try:
+        encode(value)
+    except BadValue as error:
+        raise BadValue(
+            f"{_describe(channel)} cannot be saved: {error}. Use plain data, a dataclass or a pydantic "
+            "model, or mark the field as UntrackedValue."
+        ) from None
+
+
+def _describe(channel: str) -> str:
+    return _FIELD_NAMES.get(channel, f"The state field {channel!r}")
+
+
+def _address(config: RunnableConfig, checkpoint_id: str | None) -> RunnableConfig:
+    given = config["configurable"]
+    where = {"thread_id": given["thread_id"], "checkpoint_ns": given.get("checkpoint_ns", "")}
+    return {"configurable": {**where, "checkpoint_id": checkpoint_id}}
+
+
+def _is_label(name: str, value: Any) -> bool:
+    """Whether a checkpoint's JSON metadata can hold this. Nodes get the rest from the thread's options."""
+    if isinstance(value, float) and not math.isfinite(value):
+        return False
+    return is_storable(name) and (
+        not isinstance(value, str) or (is_storable(value) and redact(value) == value)
+    )
+
+
+def _spoils_as_json(value: Any) -> bool:
+    """The PostgreSQL saver keeps text and numbers in JSONB, which would refuse or alter this one."""
+    cls = type(value)
+    if cls is str:
+        return len(value) > 1024 or not is_storable(value) or redact(value) != value
+    if cls is int:
+        return bool(value.bit_length() > 63)
+    return cls is not bool and isinstance(value, str | int | float)
+
+
+@dataclass(frozen=True)
+class _Boxed:
+    """Hides a value's type from the saver, which then stores it as a blob."""
+
+    value: Any
+
+
+class _Serde:
+    def __init__(self, cipher: Cipher, saved: _Forms | None = None) -> None:
+        self._cipher, self.saved = cipher, saved
+        self.has_lost = False
+        self.loaded: _Forms = {}
+
+    def dumps_typed(self, obj: Any) -> tuple[str, bytes]:
+        if type(obj) is dict and type(values := obj.get("channel_values")) is dict:
+            obj = {**obj, "channel_values": {name: _unboxed(value) for name, value in values.items()}}
+        raw = encode(value := _unboxed(obj))
+        if self.saved is not None:
+            self.saved[id(value)] = value, raw
+        return _SEALED if self._cipher.is_on else "msgpack", self._cipher.seal(raw)
+
+    def loads_typed(self, data: tuple[str, bytes]) -> Any:
+        kind, raw = data
+        if kind == _SEALED:
+            raw = self._cipher.open(raw)
+        elif kind != "msgpack":
+            raise BadValue(f"The thread holds a checkpoint that Perdure did not write (of type {kind!r}).")
+        decoder = Decoder()
+        value = decoder.unpack(raw)
+        self.has_lost |= bool(decoder.lost)
+        self.loaded[id(value)] = value, raw
+        return value
+
+
+def _unboxed(value: Any) -> Any:
+    return value.value if type(value) is _Boxed else value

@@ -1,0 +1,25 @@
+"""Who may see a question on a thread that is not theirs: the roles and people that its policy names."""
+
+import unicodedata
+from collections.abc import Collection, Mapping
+from typing import Any
+
+from perdure.core.codec.digest import digest
+
+
+def person(name: str) -> str:
+    """One person cannot count twice by typing their name another way."""
+    return unicodedata.normalize("NFKC", name).casefold().strip()
+
+
+def of_policy(policy: Mapping[str, Any]) -> str:
+    """For the question's `audience` column. Named people are enough, as the role only narrows them."""
+    named = [digest("person", person(name)) for name in policy["among"]]
+    return " ".join(named or ([digest("role", policy["role"])] if policy["role"] else []))
+
+
+def including(name: str, roles: Collection[str]) -> tuple[str, list[str]]:
+    """A condition on the questions table, as `q`, and its parameters."""
+    marks = [digest("person", person(name)), *(digest("role", role) for role in roles)]
+    conditions = ["q.audience LIKE ?"] * len(marks) + ["q.escalated_to = ?"] * len(roles)
+    return f"({' OR '.join(conditions)})", [*(f"%{mark}%" for mark in marks), *roles]

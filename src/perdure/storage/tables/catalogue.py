@@ -1,0 +1,48 @@
+"""The graphs that workers have served on each task queue."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from perdure.core.errors import Refused
+from perdure.core.text import brief
+from perdure.core.types.shape import Shape
+from perdure.storage.database import Row, Session
+
+
+@dataclass(frozen=True)
+class Listing:
+    name: str
+    shape: Shape
+    source: str | None
+    """Where a command can load the graph from, as JSON. None for a graph given as an object."""
+
+
+def publish(session: Session, task_queue: str, listings: Iterable[Listing]) -> None:
+    for listing in sorted(listings, key=lambda listing: listing.name):
+        session.execute(
+            "INSERT INTO perdure_graphs VALUES (?, ?, ?, ?) ON CONFLICT (task_queue, name) "
+            "DO UPDATE SET shape_json = excluded.shape_json, source_json = excluded.source_json",
+            [task_queue, listing.name, listing.shape.model_dump_json(), listing.source],
+        )
+
+
+def look_up(session: Session, task_queue: str, name: str) -> Listing | None:
+    """None if no worker has served the queue yet. Raises `Refused` if they have, but not this graph."""
+    row = session.row("SELECT * FROM perdure_graphs WHERE task_queue = ? AND name = ?", [task_queue, name])
+    if row:
+        return _listing(row)
+    if known := every(session, task_queue):
+        raise Refused(
+            f"Unknown graph {name!r}. Workers on task queue {task_queue!r} have served: "
+            f"{brief(', '.join(each.name for each in known))}. Start a worker with this graph first."
+        )
+    return None
+
+
+def every(session: Session, task_queue: str) -> list[Listing]:
+    sql = "SELECT * FROM perdure_graphs WHERE task_queue = ? ORDER BY name"
+    return [_listing(row) for row in session.rows(sql, [task_queue])]
+
+
+def _listing(row: Row) -> Listing:
+    return Listing(row["name"], Shape.model_validate_json(row["shape_json"]), row["source_json"])

@@ -1,0 +1,20 @@
+"""Counts over the whole database, for metrics and for `perdure doctor`."""
+
+from perdure.storage.database import Session
+from perdure.storage.tables import ledger
+
+
+def threads_by_state(session: Session) -> dict[tuple[str, str], int]:
+    """By graph and state."""
+    sql = "SELECT graph, state, count(*) AS n FROM perdure_threads GROUP BY graph, state"
+    return {(row["graph"], row["state"]): row["n"] for row in session.rows(sql)}
+
+
+def graphs(session: Session) -> set[str]:
+    return {row["name"] for row in session.rows("SELECT name FROM perdure_graphs")}
+
+
+def unknown_effects(session: Session) -> int:
+    """Those that were sent, have no receipt, and are not under way."""
+    sent = session.rows("SELECT id, doubted_at FROM perdure_effects WHERE state = 'sent'")
+    return sum(row["doubted_at"] is not None or not ledger.is_in_flight(session, row["id"]) for row in sent)

@@ -1,0 +1,135 @@
+"""The event log: what has happened in a thread, in order. `docs/streaming.md` lists the types."""
+
+import json
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, field
+from datetime import UTC, datetime
+from time import time
+from typing import Any
+
+from perdure.core.codec.secrets import redact_json
+from perdure.core.text import to_json
+from perdure.core.types.status import Event
+from perdure.storage.database import Private, Row, Session
+
+STARTED, FINISHED = "step_started", "step_finished"
+STATUS, STATE = "status", "state"
+
+PAGE = 500
+_ROWS_AT_ONCE = 1000
+_COLUMNS = "number, at, type, data_json"
+
+
+@dataclass
+class Draft:
+    """An event that has no number yet."""
+
+    type: str
+    data: dict[str, Any]
+    at: float = field(default_factory=time)
+
+
+def append(session: Session, thread_id: str, drafts: Sequence[Draft]) -> None:
+    """The caller holds the thread's row lock."""
+    for start in range(0, len(drafts), _ROWS_AT_ONCE):
+        batch = drafts[start : start + _ROWS_AT_ONCE]
+        _count_attempts(session, thread_id, batch)
+        values: list[Any] = [thread_id, thread_id]
+        for place, each in enumerate(batch, start=1):
+            step = each.data["step"] if each.type in (STARTED, FINISHED) else None
+            step = "" if each.type == STATE and each.data["checkpoint"] else step
+            values += [place, each.at, each.type, step, Private(redact_json(to_json(each.data)))]
+        rows = ", ".join(["(?, ?, ?, ?, ?)"] * len(batch))
+        session.send(
+            "INSERT INTO perdure_events SELECT ?, "
+            "(SELECT coalesce(max(number), 0) FROM perdure_events WHERE thread_id = ?) + column1, "
+            f"column2, column3, column4, column5 FROM (VALUES {rows}) v",
+            values,
+        )
+    if drafts:
+        session.announce(thread_id, of_status=any(each.type == STATUS for each in drafts))
+
+
+def add(session: Session, thread_id: str, type: str, /, **data: Any) -> None:
+    append(session, thread_id, [Draft(type, data)])
+
+
+def holds(session: Session, thread_id: str, draft: Draft) -> bool:
+    """Whether a commit whose reply was lost has appended it."""
+    sql = "SELECT 1 FROM perdure_events WHERE thread_id = ? AND at = ? AND type = ?"
+    return session.row(sql, [thread_id, draft.at, draft.type]) is not None
+
+
+def after(session: Session, thread_id: str, number: int, limit: int = PAGE) -> list[Event]:
+    sql = f"SELECT {_COLUMNS} FROM perdure_events WHERE thread_id = ? AND number > ? ORDER BY number LIMIT ?"
+    return [_event(row) for row in session.rows(sql, [thread_id, number, limit])]
+
+
+def between(session: Session, thread_id: str, type: str, first: int, last: int) -> list[Event]:
+    sql = (
+        f"SELECT {_COLUMNS} FROM perdure_events WHERE thread_id = ? AND type = ? "
+        "AND number BETWEEN ? AND ? ORDER BY number"
+    )
+    return [_event(row) for row in session.rows(sql, [thread_id, type, first, last])]
+
+
+def latest(session: Session, thread_id: str, type: str) -> Event | None:
+    sql = (
+        f"SELECT {_COLUMNS} FROM perdure_events WHERE thread_id = ? AND type = ? ORDER BY number DESC LIMIT 1"
+    )
+    row = session.row(sql, [thread_id, type])
+    return _event(row) if row else None
+
+
+def head(session: Session, thread_id: str) -> int:
+    sql = "SELECT max(number) AS number FROM perdure_events WHERE thread_id = ?"
+    return int(session.rows(sql, [thread_id])[0]["number"] or 0)
+
+
+def last_step_closed(session: Session, thread_id: str) -> int:
+    sql = "SELECT max(number) AS number FROM perdure_events WHERE thread_id = ? AND step = ''"
+    return int(session.rows(sql, [thread_id])[0]["number"] or 0)
+
+
+def marks(session: Session, thread_ids: Collection[str]) -> dict[str, tuple[int, float]]:
+    """For each that exists, its latest event and when its row last changed."""
+    ids, found = list(thread_ids), {}
+    for start in range(0, len(ids), _ROWS_AT_ONCE):
+        batch = ids[start : start + _ROWS_AT_ONCE]
+        for row in session.rows(
+            "SELECT id, updated_at, (SELECT max(number) FROM perdure_events WHERE thread_id = t.id) AS head "
+            f"FROM perdure_threads t WHERE id IN ({', '.join('?' * len(batch))})",
+            batch,
+        ):
+            found[row["id"]] = row["head"], row["updated_at"]
+    return found
+
+
+def _count_attempts(session: Session, thread_id: str, drafts: Sequence[Draft]) -> None:
+    """Tell each step that starts which attempt it is, and how the one before it ended."""
+    steps = list(
+        {each.data["step"] for each in drafts if each.type == STARTED and "attempt" not in each.data}
+    )
+    if not steps:
+        return
+    stored = session.rows(
+        f"SELECT {_COLUMNS} FROM perdure_events "
+        f"WHERE thread_id = ? AND step IN ({', '.join('?' * len(steps))})",
+        [thread_id, *steps],
+    )
+    before: dict[str, tuple[int, str | None]] = dict.fromkeys(steps, (0, None))
+    earlier = [
+        Draft(row["type"], json.loads(row["data_json"])) for row in sorted(stored, key=lambda r: r["number"])
+    ]
+    for each in [*earlier, *drafts]:
+        if each.type == STARTED and each.data["step"] in before:
+            attempts, ending = before[each.data["step"]]
+            each.data.update(attempt=attempts + 1, after=ending)
+            before[each.data["step"]] = attempts + 1, "lost"
+        elif each.type == FINISHED and each.data["step"] in before:
+            before[each.data["step"]] = before[each.data["step"]][0], each.data["outcome"]
+
+
+def _event(row: Row) -> Event:
+    at = datetime.fromtimestamp(row["at"], UTC)
+    return Event(number=row["number"], at=at, type=row["type"], data=json.loads(row["data_json"]))

@@ -1,0 +1,105 @@
+"""What waits for a person, across threads: open questions, blocked effects and spent budgets."""
+
+import json
+from collections.abc import Collection
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from typing import Any
+
+from perdure.core.messages import PAUSE_PREFIX, WAIT_PREFIX
+from perdure.storage.database import Row, Session
+from perdure.storage.tables import audiences, interrupts
+
+_OPEN = (
+    "FROM perdure_questions q JOIN perdure_threads t ON t.id = q.thread_id "
+    "WHERE q.answer_id IS NULL AND q.closed_at IS NULL AND q.id NOT LIKE ? AND q.id NOT LIKE ? "
+    "AND t.state IN ('running', 'waiting', 'paused', 'blocked') AND coalesce(t.stopping, 'pause') = 'pause'"
+)
+_NOT_FOR_PEOPLE = f"{PAUSE_PREFIX}%", f"{WAIT_PREFIX}%"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Item:
+    thread: str
+    graph: str
+    owner: str | None
+    id: str
+    kind: str
+    """question, approval, effect or budget."""
+    node: str
+    value: Any
+    response_schema: dict[str, Any] | None
+    asked_at: datetime
+    expires_at: datetime | None
+    escalated_to: str | None
+    approved_by: list[str]
+    """Of an approval that needs more people."""
+
+
+@dataclass(frozen=True)
+class Reader:
+    """Someone who sees only the questions of their own threads, and those that name them or their roles."""
+
+    name: str
+    roles: Collection[str]
+
+
+def page(
+    session: Session,
+    reader: Reader | None,
+    thread_id: str | None,
+    after: tuple[float, str, str] | None,
+    limit: int,
+) -> tuple[list[Item], int, tuple[float, str, str] | None]:
+    """Oldest first. With them, how many there are in all, and the `after` of the next page."""
+    where, values = _OPEN, list[Any](_NOT_FOR_PEOPLE)
+    if reader:
+        named, marks = audiences.including(reader.name, reader.roles)
+        where, values = f"{where} AND (t.owner = ? OR {named})", [*values, reader.name, *marks]
+    if thread_id is not None:
+        where, values = f"{where} AND q.thread_id = ?", [*values, thread_id]
+    total = session.rows(f"SELECT count(*) AS n {where}", values)[0]["n"]
+    if after:
+        where, values = f"{where} AND (q.asked_at, q.thread_id, q.id) > (?, ?, ?)", [*values, *after]
+    sql = f"SELECT q.*, t.graph, t.owner {where} ORDER BY q.asked_at, q.thread_id, q.id LIMIT ?"
+    rows = session.rows(sql, [*values, limit + 1])
+    last = rows[limit - 1] if len(rows) > limit else None
+    following = (last["asked_at"], last["thread_id"], last["id"]) if last else None
+    return [_item(session, row) for row in rows[:limit]], total, following
+
+
+def by_graph(session: Session) -> dict[str, tuple[int, float]]:
+    """How many items each graph has, and when the oldest was asked."""
+    sql = f"SELECT t.graph, count(*) AS n, min(q.asked_at) AS since {_OPEN} GROUP BY t.graph"
+    return {row["graph"]: (row["n"], row["since"]) for row in session.rows(sql, _NOT_FOR_PEOPLE)}
+
+
+def names(session: Session, reader: Reader, thread_id: str, question_id: str) -> bool:
+    """Whether this question, open or not, was put to the reader."""
+    named, marks = audiences.including(reader.name, reader.roles)
+    sql = f"SELECT 1 FROM perdure_questions q WHERE q.thread_id = ? AND q.id = ? AND {named}"
+    return session.row(sql, [thread_id, question_id, *marks]) is not None
+
+
+def _item(session: Session, row: Row) -> Item:
+    question = interrupts.from_row(row)
+    shown = question.as_interrupt(json.loads(question.value_json))
+    sql = (
+        "SELECT DISTINCT sender FROM perdure_answers WHERE thread_id = ? AND question_id = ? AND verdict = ?"
+    )
+    votes = session.rows(sql, [row["thread_id"], question.id, "accepted"]) if question.is_approval else []
+    kind, is_own, _ = question.id.partition(":")
+    return Item(
+        thread=row["thread_id"],
+        graph=row["graph"],
+        owner=row["owner"],
+        id=question.id,
+        kind=kind if is_own else "question",
+        node=question.node,
+        value=shown.value,
+        response_schema=question.schema,
+        asked_at=datetime.fromtimestamp(row["asked_at"], UTC),
+        expires_at=shown.expires_at,
+        escalated_to=question.escalated_to,
+        approved_by=sorted(vote["sender"] for vote in votes),
+    )

@@ -1,0 +1,253 @@
+"""Questions: the interrupts, breakpoints, approvals and other waits that a thread has stopped at."""
+
+import json
+import time
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, field
+from datetime import UTC, datetime
+from typing import Any
+
+from perdure.core.codec.decoding import decode
+from perdure.core.codec.encoding import encode
+from perdure.core.messages import (
+    APPROVAL_PREFIX,
+    BLOCK_PREFIX,
+    BUDGET_PREFIX,
+    PAUSE_PREFIX,
+    WAIT_PREFIX,
+    is_interrupt,
+    is_perdures_own,
+)
+from perdure.core.text import brief, to_json
+from perdure.core.types.limits import Timers
+from perdure.core.types.status import Interrupt
+from perdure.storage.database import Private, Row, Session
+from perdure.storage.tables import audiences, events
+
+STALE = "stale"
+"""In place of a question's version: if its node would now ask something else, let it."""
+TRUSTED = "trusted"
+"""Likewise: a person has said that its answer holds, whatever its node now asks."""
+
+
+@dataclass(frozen=True)
+class Ask:
+    """A question as a task raised it."""
+
+    id: str
+    node: str
+    value: Any
+    schema: Any = None
+    timers: Timers | None = None
+
+
+@dataclass(frozen=True)
+class Question:
+    id: str
+    node: str
+    value: bytes
+    value_json: str
+    schema: dict[str, Any] | None
+    answer_id: str | None
+    closed: bool
+    """Its task has moved on, with the answer or without."""
+    version: str | None
+    expires_at: float | None
+    escalated_to: str | None
+
+    @property
+    def is_open(self) -> bool:
+        return self.answer_id is None and not self.closed
+
+    @property
+    def is_pause(self) -> bool:
+        return self.id.startswith(PAUSE_PREFIX)
+
+    @property
+    def is_approval(self) -> bool:
+        return self.id.startswith(APPROVAL_PREFIX)
+
+    @property
+    def is_block(self) -> bool:
+        return self.id.startswith(BLOCK_PREFIX)
+
+    @property
+    def is_budget(self) -> bool:
+        return self.id.startswith(BUDGET_PREFIX)
+
+    @property
+    def is_wait(self) -> bool:
+        return self.id.startswith(WAIT_PREFIX)
+
+    def as_interrupt(self, value: Any) -> Interrupt:
+        return Interrupt(
+            id=self.id,
+            value=value,
+            node=self.node,
+            response_schema=self.schema,
+            is_approval=self.is_approval,
+            expires_at=None if self.expires_at is None else datetime.fromtimestamp(self.expires_at, UTC),
+            escalated_to=self.escalated_to,
+        )
+
+
+@dataclass(frozen=True)
+class StepQuestions:
+    """What has been asked and answered at one checkpoint.
+
+    LangGraph names an interrupt by its position alone. If a node comes to ask something else there, the
+    first question is withdrawn, and the next ones are ID-2, ID-3 and so on. So an answer that was meant for
+    one cannot reach another. `answers` and `standing` go by LangGraph's ids.
+    """
+
+    answers: dict[str, Any] = field(default_factory=dict)
+    standing: dict[str, Question] = field(default_factory=dict)
+    unclosed: dict[str, list[str]] = field(default_factory=dict)
+    """LangGraph's ids, by task id."""
+    withdrawn: dict[str, int] = field(default_factory=dict)
+
+    def public_id(self, id: str) -> str:
+        return f"{id}-{self.withdrawn[id] + 1}" if id in self.withdrawn else id
+
+    def withdraw(self, id: str) -> Question:
+        """Here only. The caller records it."""
+        self.answers.pop(id, None)
+        self.withdrawn[id] = self.withdrawn.get(id, 0) + 1
+        return self.standing.pop(id)
+
+
+def langgraph_id(public_id: str) -> str:
+    """The reverse of `StepQuestions.public_id`."""
+    return public_id if is_perdures_own(public_id) else public_id.partition("-")[0]
+
+
+def ask(
+    session: Session,
+    thread_id: str,
+    checkpoint: str,
+    task: str,
+    position: int,
+    asks: Sequence[Ask],
+    version: str,
+) -> list[Ask]:
+    """Make `asks` the task's open questions, and close its others. Returns those that are new."""
+    session.execute(
+        "UPDATE perdure_questions SET closed_at = ? "
+        "WHERE thread_id = ? AND checkpoint_id = ? AND task_id = ? AND closed_at IS NULL",
+        [time.time(), thread_id, checkpoint, task],
+    )
+    new = []
+    for item in asks:
+        if not session.execute(
+            "UPDATE perdure_questions SET closed_at = NULL, "
+            "version = CASE WHEN version = ? THEN ? ELSE version END WHERE thread_id = ? AND id = ?",
+            [STALE, version, thread_id, item.id],
+        ):
+            new.append(item)
+            session.put(
+                "perdure_questions",
+                thread_id=thread_id,
+                id=item.id,
+                checkpoint_id=checkpoint,
+                task_id=task,
+                position=position,
+                node=brief(item.node),
+                value=Private(encode(item.value)),
+                value_json=Private(to_json(item.value)),
+                schema_json=Private(None if item.schema is None else to_json(item.schema)),
+                asked_at=time.time(),
+                version=version,
+                audience=audiences.of_policy(item.value["policy"])
+                if item.id.startswith(APPROVAL_PREFIX)
+                else "",
+            )
+    return new
+
+
+def tell(session: Session, thread_id: str, question_id: str) -> None:
+    """Put a new question in the event log."""
+    if is_interrupt(question_id) and (question := find(session, thread_id, question_id)):
+        events.add(
+            session, thread_id, "question", **vars(question.as_interrupt(json.loads(question.value_json)))
+        )
+
+
+def change(session: Session, thread_id: str, question_id: str, **columns: Any) -> None:
+    changes = ", ".join(f"{name} = ?" for name in columns)
+    sql = f"UPDATE perdure_questions SET {changes} WHERE thread_id = ? AND id = ?"
+    session.execute(sql, [*columns.values(), thread_id, question_id])
+
+
+def withdraw(session: Session, thread_id: str, question_id: str) -> None:
+    change(session, thread_id, question_id, withdrawn=1, closed_at=time.time())
+
+
+def stamp(session: Session, thread_id: str, checkpoint: str, version: str) -> None:
+    """Count this checkpoint's questions as asked by `version`, which is `STALE` or `TRUSTED`."""
+    sql = "UPDATE perdure_questions SET version = ? WHERE thread_id = ? AND checkpoint_id = ?"
+    session.execute(sql, [version, thread_id, checkpoint])
+
+
+def close_all_but(session: Session, thread_id: str, keep: Collection[str]) -> None:
+    for row in session.rows(
+        "SELECT id FROM perdure_questions WHERE thread_id = ? AND closed_at IS NULL", [thread_id]
+    ):
+        if row["id"] not in keep:
+            sql = "UPDATE perdure_questions SET closed_at = ? WHERE thread_id = ? AND id = ?"
+            session.execute(sql, [time.time(), thread_id, row["id"]])
+
+
+def at_checkpoint(session: Session, thread_id: str, checkpoint: str) -> StepQuestions:
+    step = StepQuestions()
+    for row in session.rows(
+        "SELECT q.*, a.value AS answer FROM perdure_questions q "
+        "LEFT JOIN perdure_answers a ON a.thread_id = q.thread_id AND a.id = q.answer_id "
+        "WHERE q.thread_id = ? AND q.checkpoint_id = ?",
+        [thread_id, checkpoint],
+    ):
+        id = langgraph_id(row["id"])
+        if row["withdrawn"]:
+            step.withdrawn[id] = step.withdrawn.get(id, 0) + 1
+            continue
+        step.standing[id] = from_row(row)
+        if row["answer"] is not None:
+            step.answers[id] = decode(row["answer"])
+        if row["closed_at"] is None:
+            step.unclosed.setdefault(row["task_id"], []).append(id)
+    return step
+
+
+def find(session: Session, thread_id: str, question_id: str) -> Question | None:
+    row = session.row(
+        "SELECT * FROM perdure_questions WHERE thread_id = ? AND id = ?", [thread_id, question_id]
+    )
+    return from_row(row) if row else None
+
+
+def unanswered(session: Session, thread_id: str) -> list[Question]:
+    sql = (
+        "SELECT * FROM perdure_questions WHERE thread_id = ? AND answer_id IS NULL AND closed_at IS NULL "
+        "ORDER BY position, asked_at"
+    )
+    return [from_row(row) for row in session.rows(sql, [thread_id])]
+
+
+def blocks_on(session: Session, thread_id: str, effect_id: str) -> list[Question]:
+    blocks = [question for question in unanswered(session, thread_id) if question.is_block]
+    return [block for block in blocks if json.loads(block.value_json)["effect"] == effect_id]
+
+
+def answered_and_unused(session: Session, thread_id: str) -> tuple[str, ...]:
+    sql = (
+        "SELECT id FROM perdure_questions WHERE thread_id = ? AND answer_id IS NOT NULL AND closed_at IS NULL"
+    )
+    return tuple(row["id"] for row in session.rows(sql, [thread_id]))
+
+
+def from_row(row: Row) -> Question:
+    same = ("id", "node", "value", "value_json", "answer_id", "version", "expires_at", "escalated_to")
+    return Question(
+        **{name: row[name] for name in same},
+        schema=json.loads(row["schema_json"]) if row["schema_json"] else None,
+        closed=row["closed_at"] is not None,
+    )

@@ -1,0 +1,36 @@
+"""Audit entries for what happens to a thread without anyone's asking."""
+
+import time
+import uuid
+
+from perdure.core.text import brief
+from perdure.storage.database import Private, Session
+
+
+def note(
+    session: Session,
+    thread_id: str,
+    event: str,
+    subject: str,
+    detail: str,
+    *,
+    by: str | None = None,
+    once: str | None = None,
+) -> None:
+    """Of several notes with the same `once`, the first is kept."""
+    session.put(
+        "perdure_journal",
+        thread_id=thread_id,
+        id=once or uuid.uuid4().hex,
+        at=time.time(),
+        event=event,
+        actor=by and brief(by),
+        subject=brief(subject),
+        detail=Private(brief(detail, 1000)),
+    )
+
+
+def has(session: Session, thread_id: str, once: str) -> bool:
+    return bool(
+        session.row("SELECT 1 FROM perdure_journal WHERE thread_id = ? AND id = ?", [thread_id, once])
+    )

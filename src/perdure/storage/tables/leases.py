@@ -1,0 +1,66 @@
+"""Leases with fencing: which attempt may write to a thread.
+
+Temporal's heartbeat decides when a lease is over, by starting another attempt. The database only keeps
+the highest token that it has seen. These hold:
+
+- Tokens only grow: by execution, then activity, then attempt. A stale attempt that starts late is refused.
+- Parallel activities hold different slots. `WHOLE` overlaps them all.
+- A lease is good while its thread is open and no overlapping slot has a higher token.
+- `claim` and `check` lock the thread's row until the transaction ends. So a write that passed the check
+  is committed before any successor's claim, and the successor reads it.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from perdure.core.task_exits import LeaseLost
+from perdure.storage.database import Session
+
+WHOLE = -1
+
+_IS_GOOD = (
+    "SELECT 1 FROM perdure_threads t WHERE id = ? AND execution = ? "
+    "AND state NOT IN ('completed', 'failed', 'cancelled') AND NOT EXISTS ("
+    "SELECT 1 FROM perdure_leases l WHERE l.thread_id = t.id AND (? OR l.slot IN (?, ?)) "
+    "AND (l.execution, l.activity, l.attempt) > (?, ?, ?))"
+)
+
+
+class Token(NamedTuple):
+    execution: int
+    activity: int
+    attempt: int
+
+
+@dataclass(frozen=True)
+class Lease:
+    thread_id: str
+    slot: int
+    token: Token
+
+    def claim(self, session: Session, note_earlier: Callable[[Token], object] | None = None) -> None:
+        """`note_earlier` is given each token that has claimed a slot of the thread before."""
+        self.check(session)
+        if note_earlier:
+            sql = "SELECT execution, activity, attempt FROM perdure_leases WHERE thread_id = ?"
+            session.send(sql, [self.thread_id], lambda rows: [note_earlier(Token(**row)) for row in rows])
+        session.send(
+            "INSERT INTO perdure_leases VALUES (?, ?, ?, ?, ?) ON CONFLICT (thread_id, slot) DO UPDATE SET "
+            "execution = excluded.execution, activity = excluded.activity, attempt = excluded.attempt",
+            [self.thread_id, self.slot, *self.token],
+        )
+
+    def check(self, session: Session) -> None:
+        """The lock is a statement of its own, so that the check sees what its last holder committed."""
+        if session.lock_row:
+            session.send(f"SELECT 1 FROM perdure_threads WHERE id = ?{session.lock_row}", [self.thread_id])
+        lost = LeaseLost(f"A later attempt has taken over thread {self.thread_id!r}, or it has ended.")
+        session.require(_IS_GOOD, self._parameters, lost)
+
+    def is_good(self, session: Session) -> bool:
+        return session.row(_IS_GOOD, self._parameters) is not None
+
+    @property
+    def _parameters(self) -> list[object]:
+        return [self.thread_id, self.token.execution, self.slot == WHOLE, self.slot, WHOLE, *self.token]

@@ -1,0 +1,52 @@
+"""What is known of tool calls whose task never finished, so that a later turn can close them truthfully."""
+
+import json
+from collections.abc import Mapping
+from typing import Any
+
+from perdure.core.codec.decoding import decode
+from perdure.core.codec.encoding import encode
+from perdure.core.text import brief, readable
+from perdure.core.validation import can_store
+from perdure.storage.database import Private, Session
+
+_CUT_SHORT = "This call was stopped before it returned."
+
+
+def keep(session: Session, thread_id: str, replies: Mapping[str, Any]) -> None:
+    for call, reply in replies.items():
+        if can_store(reply):
+            session.put(
+                "perdure_tool_replies",
+                "(thread_id, tool_call) DO UPDATE SET value = excluded.value",
+                thread_id=thread_id,
+                tool_call=brief(call),
+                value=Private(encode(reply)),
+            )
+
+
+def forget(session: Session, thread_id: str) -> None:
+    session.execute("DELETE FROM perdure_tool_replies WHERE thread_id = ?", [thread_id])
+
+
+def recall(session: Session, thread_id: str, call: str) -> Any:
+    """The tool's own message, or else a sentence for the model."""
+    named = [thread_id, brief(call)]
+    told = [
+        _told(row["name"], row["state"], row["receipt_json"], row["compensated_at"])
+        for row in session.rows(
+            "SELECT e.* FROM perdure_effect_uses u JOIN perdure_effects e ON e.id = u.effect_id "
+            "WHERE u.thread_id = ? AND e.tool_call = ? ORDER BY e.created_at",
+            named,
+        )
+    ]
+    row = session.row("SELECT value FROM perdure_tool_replies WHERE thread_id = ? AND tool_call = ?", named)
+    return decode(row["value"]) if row else " ".join([_CUT_SHORT, *told])
+
+
+def _told(name: str, state: str, receipt: str | None, compensated_at: float | None) -> str:
+    if compensated_at:
+        return f"{name} was done, and then undone."
+    if receipt is not None:
+        return f"{name} was done, and returned {brief(readable(json.loads(receipt)), 2000)}."
+    return f"Whether {name} happened is not known." if state == "sent" else f"{name} was not done."

@@ -1,0 +1,69 @@
+"""A thread's state as JSON data, which its log's `state` events add up to. It needs none of the graph's code.
+
+Applying a change twice does no harm, so a step that is closed again after a crash may tell it again.
+"""
+
+import json
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from perdure.core.codec.secrets import redact_json
+from perdure.core.text import to_json
+from perdure.storage.database import Private, Session
+from perdure.storage.tables import events
+
+
+def changed(state: Mapping[str, Any], changes: Iterable[Mapping[str, Any]]) -> dict[str, Any]:
+    """A new state. It shares values with the old one, and alters none."""
+    state = dict(state)
+    for change in changes:
+        name = change["field"]
+        if "items" in change:
+            held = state.get(name)
+            state[name] = [*(held[: change["keep"]] if isinstance(held, list) else ()), *change["items"]]
+        elif "value" in change:
+            state[name] = change["value"]
+        else:
+            state.pop(name, None)
+    return state
+
+
+def at(session: Session, thread_id: str, number: int) -> dict[str, Any]:
+    """The state just after that event."""
+    sql = "SELECT number, state_json FROM perdure_snapshots WHERE thread_id = ? AND number <= ?"
+    row = session.row(sql, [thread_id, number]) or {"number": 0, "state_json": "{}"}
+    since = events.between(session, thread_id, events.STATE, row["number"] + 1, number)
+    return changed(json.loads(row["state_json"]), (each for event in since for each in event.data["changes"]))
+
+
+def restate(session: Session, thread_id: str, state_json: str) -> None:
+    """Make the log add up to this, as after an edit, a fork or a migration. The caller holds the row lock."""
+    state_json, head = redact_json(state_json), events.head(session, thread_id)
+    told, actual = at(session, thread_id, head), json.loads(state_json)
+    changes = [{"field": name} for name in told if name not in actual]
+    changes += [
+        _change(name, told.get(name), value) for name, value in actual.items() if _differs(told, name, value)
+    ]
+    if changes:
+        events.add(session, thread_id, events.STATE, checkpoint=None, changes=changes)
+    session.put(
+        "perdure_snapshots",
+        "(thread_id) DO UPDATE SET number = excluded.number, state_json = excluded.state_json",
+        thread_id=thread_id,
+        number=head + bool(changes),
+        state_json=Private(state_json),
+    )
+
+
+def _differs(told: Mapping[str, Any], name: str, value: Any) -> bool:
+    if name not in told or told[name] != value:
+        return True
+    return not isinstance(value, list) and to_json(told[name]) != to_json(value)  # to Python, True is 1
+
+
+def _change(name: str, before: Any, after: Any) -> dict[str, Any]:
+    if not isinstance(before, list) or not isinstance(after, list):
+        return {"field": name, "value": after}
+    pairs = enumerate(zip(before, after, strict=False))
+    keep = next((place for place, (old, new) in pairs if old != new), min(len(before), len(after)))
+    return {"field": name, "keep": keep, "items": after[keep:]}

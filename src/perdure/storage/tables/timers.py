@@ -1,0 +1,108 @@
+"""When a thread's workflow must wake by itself. `ringing` says what then happens."""
+
+import time
+from dataclasses import dataclass
+from datetime import datetime
+from enum import StrEnum
+from typing import Any
+
+from perdure.core.codec.decoding import decode
+from perdure.core.codec.encoding import encode
+from perdure.core.types.limits import Timers
+from perdure.storage.database import Private, Session
+
+THREAD = ""
+"""In place of a question's id."""
+
+
+class Bell(StrEnum):
+    REMIND = "remind"
+    REMIND_AGAIN = "remind_again"
+    ESCALATE = "escalate"
+    EXPIRE = "expire"
+    DEADLINE = "deadline"
+    LOOK_AGAIN = "look_again"
+    """At an obstacle, which may be gone."""
+
+
+@dataclass(frozen=True)
+class Alarm:
+    question_id: str
+    bell: Bell
+    due_at: float
+    detail: Any = None
+
+
+def add(session: Session, thread_id: str, alarm: Alarm, *, is_local: bool = False) -> None:
+    session.put(
+        "perdure_alarms",
+        thread_id=thread_id,
+        question_id=alarm.question_id,
+        kind=alarm.bell.value,
+        due_at=alarm.due_at,
+        detail=Private(encode(alarm.detail)),
+        is_local=int(is_local),
+    )
+
+
+def for_question(question_id: str, timers: Timers, now: float) -> list[Alarm]:
+    set_for: list[tuple[Bell, Any, Any]] = [
+        *((Bell.REMIND, after, None) for after in vars(timers)["remind"]),
+        (Bell.REMIND_AGAIN, timers.remind_every, timers.remind_every),
+        (Bell.ESCALATE, timers.escalate_after, timers.escalate_to),
+        (Bell.EXPIRE, timers.expire_after, [timers.on_expiry, timers.default]),
+    ]
+    return [
+        Alarm(question_id, bell, now + after, detail) for bell, after, detail in set_for if after is not None
+    ]
+
+
+def set_deadline(session: Session, thread_id: str, when: datetime | float | None) -> None:
+    """A number is seconds from now."""
+    clear(session, thread_id, THREAD, Bell.DEADLINE)
+    if isinstance(when, datetime):
+        add(session, thread_id, Alarm(THREAD, Bell.DEADLINE, when.timestamp()))
+    elif when is not None:
+        add(session, thread_id, Alarm(THREAD, Bell.DEADLINE, time.time() + when), is_local=True)
+
+
+def deadline(session: Session, thread_id: str) -> float | None:
+    sql = "SELECT due_at FROM perdure_alarms WHERE thread_id = ? AND question_id = '' AND kind = 'deadline'"
+    row = session.row(sql, [thread_id])
+    return row["due_at"] if row else None
+
+
+def move_to_temporals_clock(session: Session, thread_id: str, lead: float) -> None:
+    """`lead` is how far that clock is ahead of this one, as it is when a test skips time."""
+    sql = "UPDATE perdure_alarms SET due_at = due_at + ?, is_local = 0 WHERE thread_id = ? AND is_local = 1"
+    session.execute(sql, [lead, thread_id])
+
+
+def clear(session: Session, thread_id: str, question_id: str, bell: Bell | None = None) -> None:
+    only, values = (" AND kind = ?", [bell.value]) if bell else ("", [])
+    sql = f"DELETE FROM perdure_alarms WHERE thread_id = ? AND question_id = ?{only}"
+    session.execute(sql, [thread_id, question_id, *values])
+
+
+def clear_all(session: Session, thread_id: str) -> None:
+    session.execute("DELETE FROM perdure_alarms WHERE thread_id = ?", [thread_id])
+
+
+def take_due(session: Session, thread_id: str, now: float) -> list[Alarm]:
+    where = "FROM perdure_alarms WHERE thread_id = ? AND due_at <= ?"
+    rows = session.rows(f"SELECT * {where} ORDER BY due_at, kind", [thread_id, now])
+    session.execute(f"DELETE {where}", [thread_id, now])
+    return [
+        Alarm(row["question_id"], Bell(row["kind"]), row["due_at"], decode(row["detail"])) for row in rows
+    ]
+
+
+def earliest(session: Session, thread_id: str) -> float | None:
+    """Of those whose question is still open."""
+    due: float | None = session.rows(
+        "SELECT min(a.due_at) AS due FROM perdure_alarms a LEFT JOIN perdure_questions q "
+        "ON q.thread_id = a.thread_id AND q.id = a.question_id "
+        "WHERE a.thread_id = ? AND q.answer_id IS NULL AND q.closed_at IS NULL",
+        [thread_id],
+    )[0]["due"]
+    return due

@@ -1,0 +1,114 @@
+"""`perdure.Artifact`: a checked reference to a big file, which state holds in place of the file."""
+
+import dataclasses
+import io
+import os
+import tempfile
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, BinaryIO, Self
+
+from langgraph.types import Send
+from pydantic import BaseModel
+
+from perdure.core.codec.cipher import cipher_for
+from perdure.core.errors import BadValue, Refused
+from perdure.core.settings import load_settings
+from perdure.core.task_exits import Obstacle
+from perdure.core.text import brief
+from perdure.storage.artifacts import UNOWNED, Shelf, owner_for
+from perdure.tasks.context import here
+
+_in_use: list[Shelf] = []
+
+
+@dataclass(frozen=True, kw_only=True)
+class Artifact:
+    name: str
+    size: int
+    sha256: str
+    owner: str
+    """Stands for the thread that made it, and with which it is deleted."""
+
+    @classmethod
+    def put(cls, source: bytes | os.PathLike[str] | BinaryIO, name: str | None = None) -> Self:
+        """Keep a copy of these bytes, this path's file or this open file. Blocks."""
+        if isinstance(source, os.PathLike):
+            with open(source, "rb") as file:
+                return cls.put(file, name or Path(source).name)
+        if not isinstance(source, bytes | bytearray) and not hasattr(source, "read"):
+            raise Refused("An artifact is made from bytes, a Path, or a file opened in binary mode.")
+        scope = here().scope
+        owner = owner_for(scope.attempt.thread.id) if scope else UNOWNED
+        sha256, size = _shelf().put(
+            owner, io.BytesIO(source) if isinstance(source, bytes | bytearray) else source
+        )
+        return cls(name=name or sha256[:12], size=size, sha256=sha256, owner=owner)
+
+    def read(self) -> bytes:
+        """In a node, one that is missing or changed blocks the thread. Elsewhere it raises `BadValue`."""
+        return b"".join(self._chunks())
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """As `read`, to a file, without holding it in memory. Nothing is written unless it is whole."""
+        with tempfile.TemporaryDirectory(dir=Path(path).parent) as scratch:
+            with open(f"{scratch}/part", "wb") as file:
+                file.writelines(self._chunks())
+            os.replace(file.name, path)
+
+    def _chunks(self) -> Iterator[bytes]:
+        shelf = _shelf()
+        try:
+            if (path := shelf.find(self.owner, self.sha256)) is None:
+                raise BadValue("It is missing.")
+            yield from shelf.chunks(path)
+        except BadValue as error:
+            if scope := here().scope:
+                raise scope.halt(Obstacle(self._trouble(shelf, str(error)))) from None
+            raise BadValue(self._trouble(shelf, str(error))) from None
+
+    def _trouble(self, shelf: Shelf, problem: str) -> str:
+        path = shelf.folder / self.owner / self.sha256
+        return f"The artifact {brief(self.name, 80)!r} cannot be read. {problem} Restore {brief(str(path))}."
+
+
+Artifact.__module__ = "perdure"  # stored state names the class, so it goes by its public name
+
+
+def first_missing(shelf: Shelf, value: Any) -> str | None:
+    """What is wrong, if `value` refers at any depth to an artifact that is gone."""
+    if isinstance(value, Artifact):
+        return None if shelf.find(value.owner, value.sha256) else value._trouble(shelf, "It is missing.")
+    if isinstance(value, BaseModel) or (dataclasses.is_dataclass(value) and not isinstance(value, type)):
+        names = (
+            [each.name for each in dataclasses.fields(value)]
+            if dataclasses.is_dataclass(value)
+            else vars(value)
+        )
+        value = [getattr(value, name, None) for name in names]
+    elif isinstance(value, Mapping):
+        value = list(value.values())
+    if isinstance(value, list | tuple | set | frozenset):
+        return next(filter(None, (first_missing(shelf, item) for item in value)), None)
+    return first_missing(shelf, value.arg) if isinstance(value, Send) else None
+
+
+@contextmanager
+def using(shelf: Shelf) -> Iterator[None]:
+    """Outside nodes, use this shelf and not the environment's: `embedded` may have been given a home."""
+    _in_use.append(shelf)
+    try:
+        yield
+    finally:
+        _in_use.remove(shelf)
+
+
+def _shelf() -> Shelf:
+    if scope := here().scope:
+        return scope.attempt.shelf
+    if _in_use:
+        return _in_use[-1]
+    settings = load_settings()
+    return Shelf(settings.artifacts, cipher_for(settings.encryption_key))

@@ -1,0 +1,93 @@
+"""What a node can wait for without holding a worker: a time, or a call from outside.
+
+Like `interrupt()`, each ends the node's run, and the node later runs again from its first line.
+"""
+
+import time
+from collections.abc import Generator, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from datetime import datetime
+from typing import Any, Self
+
+from perdure.core.codec.digest import digest
+from perdure.core.durations import Duration, moment_or_seconds, seconds
+from perdure.core.errors import Expired, Refused
+from perdure.core.messages import WAIT_PREFIX
+from perdure.core.task_exits import Abort, Hold
+from perdure.core.types.limits import Timers, read_as
+from perdure.core.validation import checked_name
+from perdure.tasks.context import Scope, here
+
+
+class _AlreadyThere:
+    """`await` on this does nothing, so that an async node may write it or leave it out."""
+
+    def __await__(self) -> Generator[None, None, Self]:
+        yield from ()
+        return self
+
+
+@dataclass(frozen=True)
+class Callback(_AlreadyThere):
+    value: Any
+    by: str | None
+
+
+def sleep(until: Duration | datetime) -> _AlreadyThere:
+    """Sleep for a time, or until a moment, on a Temporal timer. Outside Perdure it is `time.sleep`."""
+    when, scope = moment_or_seconds("The time to sleep", until), _scope("sleep")
+    now = scope.attempt.clock() if scope else time.time()
+    length = max(0.0, when.timestamp() - now) if isinstance(when, datetime) else when
+    if scope is None:
+        time.sleep(length)
+    elif (id := _next_id(scope, None)) not in scope.attempt.answers and length:
+        raise _hold(scope, id, None, length)
+    return _AlreadyThere()
+
+
+def wait_for(name: str, timeout: Duration | None = None) -> Callback:
+    """Wait for `thread.callback(name, value)`, unless it has come. Raises `Expired` after `timeout`."""
+    checked_name("callback's name", name)
+    length, scope = None if timeout is None else seconds("The timeout", timeout), _scope("wait_for")
+    if scope is None:
+        raise Refused("wait_for() works only in a node that Perdure runs.")
+    attempt, id = scope.attempt, _next_id(scope, name)
+    if attempt.answers.get(id) is False:  # for good: the node may since have acted on it
+        raise Expired(f"The callback {name!r} did not come in time.")
+    try:
+        came = attempt.callback(name)
+    except Abort as abort:
+        raise scope.halt(abort) from None
+    if came is None:
+        raise _hold(scope, id, name, length)
+    return Callback(*came)
+
+
+@contextmanager
+def timed(timers: Timers) -> Iterator[None]:
+    """Give these timers to the interrupts and approvals that are raised in the block."""
+    checked = read_as(Timers, timers)
+    try:
+        yield
+    except BaseException as stop:
+        if scope := here().scope:
+            scope.attempt.time_questions(stop, checked)
+        raise
+
+
+def _scope(function: str) -> Scope | None:
+    if here().scope and here().key is not None:
+        raise Refused(f"{function}() cannot be used inside an effect or a protected node. Wait after it.")
+    return here().scope
+
+
+def _next_id(scope: Scope, name: str | None) -> str:
+    call = here().tool_call  # a node's tools run side by side, in no fixed order
+    return WAIT_PREFIX + digest(scope.place, call, name, scope.next_number(f"wait {call} {name}"))
+
+
+def _hold(scope: Scope, id: str, name: str | None, length: float | None) -> Hold:
+    if length is not None:
+        scope.attempt.timers[id] = Timers(expire_after=length)
+    return scope.halt(Hold(id, {"callback": name}))

@@ -1,0 +1,97 @@
+"""Connecting to Temporal, with errors that say what to fix."""
+
+import asyncio
+import functools
+import logging
+import re
+from datetime import timedelta
+from typing import Any
+
+from temporalio.api.workflowservice.v1 import DescribeNamespaceRequest
+from temporalio.client import Client, Interceptor
+from temporalio.envconfig import ClientConfig
+from temporalio.runtime import LogForwardingConfig, LoggingConfig, Runtime, TelemetryConfig, TelemetryFilter
+from temporalio.service import RPCError, RPCStatusCode
+
+from perdure.core import tracing
+from perdure.core.codec.cipher import Cipher
+from perdure.core.errors import Refused, Unavailable
+from perdure.core.text import brief
+from perdure.temporal.converter import converter
+
+Target = dict[str, Any]
+"""Keyword arguments for Temporal's `Client.connect`."""
+
+CONNECT_SECONDS = 8
+
+
+def configured_target() -> Target | None:
+    """The cluster that TEMPORAL_* variables or a profile select. None means the embedded server."""
+    try:
+        given: Target = dict(ClientConfig.load_client_connect_config())
+    except Exception as error:
+        raise Refused(f"The TEMPORAL_* settings cannot be used: {brief(str(error))}") from error
+    return {"target_host": "localhost:7233", **given} if given else None
+
+
+async def connect(target: Target, cipher: Cipher) -> Client:
+    address = target["target_host"]
+    try:
+        async with asyncio.timeout(CONNECT_SECONDS):
+            while (client := await _once_healthy(target, cipher)) is None:
+                await asyncio.sleep(0.02)
+    except (RuntimeError, ValueError, RPCError, TimeoutError) as error:
+        raise Unavailable(
+            f"Cannot reach Temporal at {address}: {_cause(error)}. Check the server and the TEMPORAL_* "
+            "settings, or unset them to use the embedded server."
+        ) from error
+    return client
+
+
+async def _once_healthy(target: Target, cipher: Cipher) -> Client | None:
+    """A server that is starting listens for a moment before it serves."""
+    try:
+        client = await Client.connect(
+            **target, data_converter=converter(cipher), runtime=runtime(), interceptors=_tracers()
+        )
+        await _require_namespace(client)
+    except (RuntimeError, RPCError) as error:
+        if "not healthy yet" not in str(error):
+            raise
+        return None
+    return client
+
+
+def _tracers() -> list[Interceptor]:
+    """A worker takes these from its client. They carry the trace through the workflow's headers."""
+    tracing.start_from_environment()
+    if not tracing.is_on():
+        return []
+    from temporalio.contrib.opentelemetry import TracingInterceptor
+
+    return [TracingInterceptor(always_create_workflow_spans=True)]
+
+
+async def _require_namespace(client: Client) -> None:
+    request = DescribeNamespaceRequest(namespace=client.namespace)
+    try:
+        await client.workflow_service.describe_namespace(request, timeout=timedelta(seconds=CONNECT_SECONDS))
+    except RPCError as error:
+        if error.status is not RPCStatusCode.UNIMPLEMENTED:
+            raise
+
+
+def _cause(error: Exception) -> str:
+    if isinstance(error, TimeoutError):
+        return f"no reply in {CONNECT_SECONDS} s"
+    # The SDK's text is a dump of nested Rust errors, of which the innermost says the most.
+    quoted = re.findall(r'(?:message|error): "([^"]+)"', str(error))
+    return brief(quoted[-1] if quoted else str(error)).rstrip(".")
+
+
+@functools.cache
+def runtime() -> Runtime:
+    """Sends the SDK core's log through `logging`, in place of straight to the terminal."""
+    forwarding = LogForwardingConfig(logging.getLogger("temporalio.core"))
+    log = LoggingConfig(TelemetryFilter(core_level="WARN", other_level="ERROR"), forwarding)
+    return Runtime(telemetry=TelemetryConfig(logging=log), worker_heartbeat_interval=None)

@@ -1,0 +1,78 @@
+"""Payloads are plain JSON, so that Temporal's own CLI and UI can read and write them, or else encrypted."""
+
+import json
+from collections.abc import Sequence
+from typing import Any
+
+from temporalio.api.common.v1 import Payload
+from temporalio.converter import (
+    BinaryNullPayloadConverter,
+    BinaryPlainPayloadConverter,
+    CompositePayloadConverter,
+    DataConverter,
+    DefaultFailureConverterWithEncodedAttributes,
+    EncodingPayloadConverter,
+    PayloadCodec,
+)
+
+from perdure.core.codec.cipher import Cipher
+from perdure.core.messages import Message
+
+_SEALED = b"binary/perdure-encrypted"
+
+
+class _Json(EncodingPayloadConverter):
+    @property
+    def encoding(self) -> str:
+        return "json/plain"
+
+    def to_payload(self, value: Any) -> Payload:
+        text = (
+            value.model_dump_json(exclude_defaults=True) if isinstance(value, Message) else json.dumps(value)
+        )
+        return Payload(metadata={"encoding": b"json/plain"}, data=text.encode())
+
+    def from_payload(self, payload: Payload, type_hint: type | None = None) -> Any:
+        if isinstance(type_hint, type) and issubclass(type_hint, Message):
+            return type_hint.model_validate_json(payload.data)
+        try:
+            return json.loads(payload.data)
+        except (ValueError, RecursionError):
+            return payload.data  # raising would drop a signal, or wedge a start, without a word
+
+
+class _Payloads(CompositePayloadConverter):
+    def __init__(self) -> None:
+        super().__init__(BinaryNullPayloadConverter(), BinaryPlainPayloadConverter(), _Json())
+
+
+class _Sealing(PayloadCodec):
+    """What a stock client sends is not encrypted, and passes through."""
+
+    def __init__(self, cipher: Cipher) -> None:
+        self._cipher = cipher
+
+    async def encode(self, payloads: Sequence[Payload]) -> list[Payload]:
+        sealed = (self._cipher.seal(each.SerializeToString()) for each in payloads)
+        return [Payload(metadata={"encoding": _SEALED}, data=data) for data in sealed]
+
+    async def decode(self, payloads: Sequence[Payload]) -> list[Payload]:
+        return [unsealed(each, self._cipher) for each in payloads]
+
+
+def unsealed(payload: Payload, cipher: Cipher) -> Payload:
+    return (
+        Payload.FromString(cipher.open(payload.data))
+        if payload.metadata.get("encoding") == _SEALED
+        else payload
+    )
+
+
+def converter(cipher: Cipher) -> DataConverter:
+    if not cipher.is_on:
+        return DataConverter(payload_converter_class=_Payloads)
+    return DataConverter(
+        payload_converter_class=_Payloads,
+        payload_codec=_Sealing(cipher),
+        failure_converter_class=DefaultFailureConverterWithEncodedAttributes,
+    )

@@ -1,0 +1,287 @@
+"""Pytest fixtures that run graphs on real Temporal servers. Installing Perdure makes them available.
+
+    async def test_approval(perdure_harness):
+        async with perdure_harness.serve({"ticket": graph}) as client:
+            thread = await client.start("ticket", {"title": "VPN down"})
+            [question] = (await thread.wait()).interrupts
+
+The fixtures themselves are synchronous, so they suit any async test plugin, or `asyncio.run`.
+They ignore TEMPORAL_* and PERDURE_DATABASE_URL, so that a test never reaches a real deployment.
+"""
+
+# Pytest loads this module in every project that has Perdure installed, so slow imports wait.
+
+import asyncio
+import copy
+import os
+import shutil
+import sysconfig
+import uuid
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import AbstractAsyncContextManager, suppress
+from dataclasses import dataclass
+from datetime import timedelta
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Literal
+
+import pytest
+
+from perdure.core.errors import PerdureError, Refused
+from perdure.core.text import brief
+from perdure.core.types.approval import Authorizer
+from perdure.core.types.status import Interrupt, Notice, State
+
+if TYPE_CHECKING:
+    from temporalio.testing import WorkflowEnvironment
+
+    from perdure.client import Client
+    from perdure.core.settings import Settings
+
+__all__ = [
+    "CrashReport",
+    "CrashRun",
+    "Harness",
+    "perdure_harness",
+    "perdure_temporal",
+    "perdure_time_skipping",
+]
+
+
+@dataclass(frozen=True, kw_only=True)
+class CrashRun:
+    """One run, which crashed once, compared with a run that did not."""
+
+    point: str
+    name: str
+    """The effect or node at that point."""
+    twice: list[Any]
+    lost: list[Any]
+    state: State
+    reason: str | None
+
+    @property
+    def ok(self) -> bool:
+        return self.state is State.COMPLETED and not self.twice and not self.lost
+
+
+@dataclass(frozen=True)
+class CrashReport:
+    runs: list[CrashRun]
+
+    @property
+    def ok(self) -> bool:
+        return all(run.ok for run in self.runs)
+
+    def __str__(self) -> str:
+        lines = []
+        for run in self.runs:
+            found = [
+                f"{what}: {brief(repr(items))}"
+                for what, items in (("twice", run.twice), ("lost", run.lost))
+                if items
+            ]
+            found += [] if run.state is State.COMPLETED else [f"{run.state}: {run.reason}"]
+            lines.append(f"{run.point} of {run.name}: {'; '.join(found) or 'ok'}")
+        return "\n".join(lines)
+
+
+class Harness:
+    """One test's own home, database and task queue. Set its attributes before calling `serve`."""
+
+    def __init__(self, _address: str, _home: Path, _clock: "WorkflowEnvironment | None" = None, /) -> None:
+        self.address = _address
+        self.home = _home
+        self.task_queue = f"perdure-{uuid.uuid4().hex[:12]}"
+        self.database_url: str | None = None
+        self.lease_seconds: float = 10
+        self.max_attempts = 6
+        self.mode: Literal["step", "burst"] = "burst" if os.environ.get("PERDURE_MODE") == "burst" else "step"
+        self.config: Path | None = None
+        self.authorizer: Authorizer | None = None
+        self.notify: Callable[[Notice], Any] | None = None
+        self.signing_key: str | None = None
+        self.encryption_key: str | None = None
+        self.webhook_url: str | None = None
+        self.webhook_secret: str | None = None
+        self._clock = _clock
+
+    def serve(self, graphs: Mapping[str, Any]) -> AbstractAsyncContextManager["Client"]:
+        """As `perdure.embedded`. Threads outlive the block, so a second one is a worker restart."""
+        return self._serve(graphs)
+
+    @property
+    def environ(self) -> dict[str, str]:
+        """The variables that give a `perdure` or `temporal` subprocess the same threads."""
+        return {
+            "TEMPORAL_ADDRESS": self.address,
+            "PERDURE_HOME": str(self.home),
+            "PERDURE_DATABASE_URL": self.database_url or "",
+            "PERDURE_TASK_QUEUE": self.task_queue,
+            "PERDURE_LEASE_SECONDS": str(self.lease_seconds),
+            "PERDURE_MAX_ATTEMPTS": str(self.max_attempts),
+            "PERDURE_MODE": self.mode,
+            "PERDURE_CONFIG": str(self.config or ""),
+            "PERDURE_SIGNING_KEY": self.signing_key or "",
+            "PERDURE_ENCRYPTION_KEY": self.encryption_key or "",
+            "PERDURE_WEBHOOK_URL": self.webhook_url or "",
+            "PERDURE_WEBHOOK_SECRET": self.webhook_secret or "",
+            "PERDURE_ARTIFACT_DIR": "",
+            "PERDURE_DEPLOYMENT": "",
+        }
+
+    async def skip(self, time: timedelta | float) -> None:
+        """Move the time-skipping server's clock on, firing timers. It does not jump while a node runs."""
+        if self._clock is None:
+            raise Refused("Only the perdure_time_skipping fixture can skip time.")
+        await self._clock.sleep(time)
+
+    async def crash_everywhere(
+        self,
+        graph: Any,
+        input: Any,
+        *,
+        observe: Callable[[], Iterable[Any]] | None = None,
+        answer: Callable[[Interrupt], Any] | None = None,
+        name: str = "graph",
+        context: Any = None,
+        config: Mapping[str, Any] | None = None,
+    ) -> CrashReport:
+        """Run `graph` once cleanly, then once more for each crash point that it passed, crashing there.
+
+        A crash ends the attempt, and nothing more that it does is saved. Each run has a new SQLite database.
+        Approvals are granted, and breakpoints resumed.
+
+        Args:
+            observe: Lists all that your service has done so far, as hashable items that are the same in
+                every run. Without it, only calls of declared effects are counted.
+            answer: Gives the answer to a node's `interrupt()`.
+            name: The graph's name in perdure.toml.
+        """
+        from perdure.testing.crash_test import CrashTest, Saboteur
+
+        start = {"graph": name, "input": input, "context": context, "config": config}
+        test = CrashTest(start, answer, observe, self.skip if self._clock else None)
+
+        async def run(saboteur: Saboteur) -> Any:
+            fresh = copy.copy(self)
+            fresh.home, fresh.database_url = self.home / uuid.uuid4().hex, None
+            fresh.task_queue = f"{self.task_queue}-{fresh.home.name[:8]}"
+            try:
+                async with fresh._serve({name: graph}, crash=saboteur) as client:
+                    return await test.run(client, saboteur)
+            finally:
+                await _terminate_leftovers(fresh)
+
+        status, expected = await run(clean := Saboteur())
+        if status.state is not State.COMPLETED:
+            raise Refused(
+                f"The graph does not complete even without a crash. {status.error or status.reason}"
+            )
+        runs = []
+        for stop in clean.passed:
+            status, done = await run(Saboteur(stop))
+            twice, lost = list((done - expected).elements()), list((expected - done).elements())
+            runs.append(
+                CrashRun(
+                    point=stop[0].value,
+                    name=stop[1],
+                    twice=twice,
+                    lost=lost,
+                    state=status.state,
+                    reason=status.reason,
+                )
+            )
+        return CrashReport(runs)
+
+    def _settings(self) -> "Settings":
+        from perdure.core.settings import Settings
+
+        return Settings(
+            home=self.home,
+            database_url=self.database_url,
+            task_queue=self.task_queue,
+            lease_seconds=self.lease_seconds,
+            max_attempts=self.max_attempts,
+            mode=self.mode,
+            config=self.config,
+            signing_key=self.signing_key,
+            encryption_key=self.encryption_key,
+            webhook_url=self.webhook_url,
+            webhook_secret=self.webhook_secret,
+            artifact_dir=None,
+            deployment=None,
+            crash_at=None,
+            token=None,
+        )
+
+    def _serve(self, graphs: Mapping[str, Any], **options: Any) -> AbstractAsyncContextManager["Client"]:
+        from perdure.sdk.embedded import serving
+
+        if self._clock is not None:
+            options["max_cached_workflows"] = 0  # that server stalls on the cache of a worker that has left
+        return serving(
+            graphs, self._settings(), {"target_host": self.address}, self.authorizer, self.notify, **options
+        )
+
+
+@pytest.fixture(scope="session")
+def perdure_temporal(tmp_path_factory: pytest.TempPathFactory) -> Iterator[str]:
+    """The address of a Temporal dev server that the session's tests share. Thread ids are shared too."""
+    from perdure.core.settings import Settings
+    from perdure.temporal.embedded import EmbeddedServer
+
+    server = EmbeddedServer(Settings(home=tmp_path_factory.mktemp("temporal"), database_url=None))
+    server.join()
+    try:
+        server.wait_until_listening()
+        yield server.address
+    finally:
+        server.leave()
+
+
+@pytest.fixture
+def perdure_harness(perdure_temporal: str, tmp_path: Path) -> Iterator[Harness]:
+    """A `Harness` on the dev server. Workflows left open are terminated, which frees their ids."""
+    harness = Harness(perdure_temporal, tmp_path / "perdure")
+    yield harness
+    _apart(_terminate_leftovers(harness))
+
+
+@pytest.fixture
+def perdure_time_skipping(tmp_path: Path) -> Iterator[Harness]:
+    """A `Harness` on a time-skipping server of its own: `temporal-test-server`, or the SDK's download."""
+    from temporalio.testing import WorkflowEnvironment
+
+    name = "temporal-test-server"
+    program = shutil.which(name) or shutil.which(name, path=sysconfig.get_path("scripts"))
+    clock = _apart(WorkflowEnvironment.start_time_skipping(test_server_existing_path=program))
+    try:
+        yield Harness(clock.client.service_client.config.target_host, tmp_path / "perdure", clock)
+    finally:
+        _apart(clock.shutdown())
+
+
+async def _terminate_leftovers(harness: Harness) -> None:
+    from temporalio.service import RPCError
+
+    from perdure.control.backend import Backend
+    from perdure.storage.tables import threads
+
+    with suppress(PerdureError):  # the test may have broken its database on purpose
+        backend = await Backend.open(harness._settings(), {"target_host": harness.address})
+        try:
+            for thread in await backend.database.read(
+                lambda session: threads.newest(session, None, None, None)
+            ):
+                if thread.task_queue == harness.task_queue:
+                    with suppress(RPCError):
+                        await (await backend.temporal()).get_workflow_handle(thread.id).terminate()
+        finally:
+            await backend.close()
+
+
+def _apart(coroutine: Any) -> Any:
+    """Run it on a thread of its own, leaving the test's event loop alone."""
+    with ThreadPoolExecutor(1) as executor:
+        return executor.submit(asyncio.run, coroutine).result()

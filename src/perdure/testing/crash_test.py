@@ -1,0 +1,88 @@
+"""Crashing a user's graph at every named point in turn."""
+
+import threading
+import time
+import uuid
+from collections import Counter
+from collections.abc import Awaitable, Callable, Iterable
+from dataclasses import dataclass, field
+from typing import Any
+
+from perdure.client import Client, Thread
+from perdure.control.delivery import polling
+from perdure.core.errors import Refused
+from perdure.core.task_exits import Abort
+from perdure.core.text import brief
+from perdure.core.types.status import Interrupt, State, Status
+from perdure.tasks.crash_points import Point
+
+_Stop = tuple[Point, str, int]
+
+
+@dataclass
+class Saboteur:
+    """A crash hook that notes each point, and crashes at the one that it is armed for."""
+
+    armed: _Stop | None = None
+    passed: list[_Stop] = field(default_factory=list)
+    _lock: threading.Lock = field(default_factory=threading.Lock)
+
+    def __call__(self, point: Point, name: str) -> None:
+        with self._lock:
+            stop = point, name, sum(each[:2] == (point, name) for each in self.passed)
+            self.passed.append(stop)
+        if stop == self.armed:
+            raise Abort(f"A test crashed this attempt at {point} of {name}.")
+
+
+@dataclass(frozen=True)
+class CrashTest:
+    start: dict[str, Any]
+    answer: Callable[[Interrupt], Any] | None
+    observe: Callable[[], Iterable[Any]] | None
+    skip: Callable[[float], Awaitable[None]] | None
+
+    async def run(self, client: Client, saboteur: Saboteur) -> tuple[Status, Counter[Any]]:
+        """How the thread ended, and what it did to the world."""
+        before = Counter(self.observe()) if self.observe else Counter()
+        thread = await client.start(**self.start, id=uuid.uuid4().hex, by="requester")
+        status = await self._to_the_end(thread)
+        if self.observe:
+            return status, Counter(self.observe()) - before
+        # A second call with the same key is harmless if the service honours it, as the effect declares.
+        calls = Counter(name for point, name, _ in saboteur.passed if point is Point.AFTER_CALL)
+        sql = "SELECT name, count(*) AS keys FROM perdure_effects WHERE idempotent = 1 GROUP BY name"
+        for row in await client._database.read(lambda session: session.rows(sql)):
+            calls[row["name"]] = min(calls[row["name"]], row["keys"])
+        return status, calls
+
+    async def _to_the_end(self, thread: Thread) -> Status:
+        while True:
+            async for _ in polling():
+                status = await thread.status()
+                if status.state is not State.RUNNING and (status.interrupts or not status.wakes_at):
+                    break
+                if self.skip:
+                    await self.skip(
+                        max(1, status.wakes_at.timestamp() - time.time()) if status.wakes_at else 1
+                    )
+            if status.state is State.PAUSED:
+                await thread.resume()
+            elif status.state is State.WAITING and status.interrupts:
+                await self._answer(thread, status.interrupts[0])
+            else:
+                return status
+
+    async def _answer(self, thread: Thread, question: Interrupt) -> None:
+        if question.is_approval:
+            policy = question.value["policy"]
+            for name in (policy["among"] or [f"approver {n}" for n in range(policy["approvers"])])[
+                : policy["approvers"]
+            ]:
+                await thread.approve(question.id, by=name, roles=[policy["role"]] if policy["role"] else [])
+        elif self.answer is None:
+            raise Refused(
+                f"The graph asks {brief(repr(question.value))}. Pass `answer`, a function of the interrupt."
+            )
+        else:
+            await thread.answer(question.id, self.answer(question))

@@ -1,0 +1,143 @@
+"""Reading a thread's checkpoints as a story: what ran, what changed and what was next. It needs no graph."""
+
+from collections.abc import Sequence
+from contextlib import suppress
+from datetime import datetime
+from typing import Any
+
+from perdure.core.codec import views
+from perdure.core.errors import Refused
+from perdure.core.renames import BRANCH, JOIN
+from perdure.core.text import brief
+from perdure.core.types.replay import Change, Checkpoint
+from perdure.storage.langgraph.records import CONTROL, Saved
+from perdure.threads.diffs import differences
+
+START, SENDS = "__start__", "__pregel_tasks"
+_PULL, _PUSH = "~__pregel_pull, ", "~__pregel_push, "
+
+
+class Timeline:
+    def __init__(self, checkpoints: Sequence[Saved]) -> None:
+        self.checkpoints = checkpoints
+        self._by_id = {each.id: each for each in checkpoints}
+        self._children = {each.parent: each for each in checkpoints}
+
+    def get(self, id: str | None) -> Saved | None:
+        return self._by_id.get(id or "")
+
+    def child_of(self, saved: Saved) -> Saved | None:
+        return self._children.get(saved.id)
+
+    def named(self, given: str | int | None) -> Saved:
+        """By its id or the start of it, by the top graph's step, or (None) the top graph's latest."""
+        text, top = str(given), [each for each in self.checkpoints if not each.namespace]
+        found = top[-1:] if given is None else [each for each in top if str(each.step) == text]
+        found = found or [each for each in self.checkpoints if len(text) >= 8 and each.id.startswith(text)]
+        if len(found) != 1:
+            what = (
+                "no checkpoint yet"
+                if given is None
+                else f"{len(found) or 'no'} checkpoints that '{brief(text, 40)}' names"
+            )
+            raise Refused(f"The thread has {what}. Give a step or an id from `perdure history`.")
+        return found[0]
+
+    def history(self) -> list[Checkpoint]:
+        return [
+            Checkpoint(
+                id=saved.id,
+                namespace=saved.namespace,
+                step=saved.step,
+                created_at=_made_at(saved),
+                ran=[] if is_input(saved) else list(tasks_from(self.get(saved.parent)).values()),
+                next=awaited(saved),
+                changes=self.changes(saved),
+                edited=saved.edited,
+            )
+            for saved in self.checkpoints
+        ]
+
+    def changes(self, saved: Saved) -> list[Change]:
+        parent = self.get(saved.parent)
+        before, deltas = parent.values if parent else {}, _deltas(saved) | _deltas(parent)
+        names = [name for name in before | saved.values if is_state(name) and name not in deltas]
+        names += [START] if is_input(saved) and START in saved.values else []
+        names = [name for name in names if before.get(name) != saved.values.get(name)]
+        found = differences(
+            *({n: views.shown(side[n]) for n in names if n in side} for side in (before, saved.values))
+        )
+        return found + [
+            Change(path=write.channel, kind="written", after=views.shown(write.value))
+            for write in (parent.writes if parent else ())
+            if write.channel in deltas
+        ]
+
+    def state(self, saved: Saved) -> dict[str, Any]:
+        """A DeltaChannel needs its reducer, so it is given as its last snapshot and the writes since."""
+        state = {name: views.shown(value) for name, value in saved.values.items() if is_state(name)}
+        for name in sorted(_deltas(saved) - state.keys()):
+            writes: list[Any] = []
+            earlier: Saved | None = saved
+            while earlier and name not in earlier.values and (earlier := self.get(earlier.parent)):
+                writes[:0] = [views.shown(write.value) for write in earlier.writes if write.channel == name]
+            state[name] = {
+                "snapshot": views.shown(earlier.values[name]) if earlier else None,
+                "writes": writes,
+            }
+        return state
+
+
+def is_input(saved: Saved) -> bool:
+    return saved.metadata.get("source") == "input"
+
+
+def is_state(channel: str) -> bool:
+    return not channel.startswith((BRANCH, JOIN)) and channel not in (
+        START,
+        SENDS,
+        "__no_writes__",
+        "__return__",
+        *CONTROL,
+    )
+
+
+def tasks_from(saved: Saved | None) -> dict[str, str]:
+    """The names of the tasks that wrote anything from this checkpoint, by id."""
+    paths = {write.task: write.path for write in saved.writes if write.path} if saved else {}
+    sends = _sent_to(saved) if saved and any(path.startswith(_PUSH) for path in paths.values()) else []
+    return {id: _name(path, sends) for id, path in paths.items()}
+
+
+def awaited(saved: Saved) -> list[str]:
+    branches = [name.removeprefix(BRANCH) for name in saved.values if name.startswith(BRANCH)]
+    ran = [name for name in tasks_from(saved).values() if not name.startswith("(")]
+    return ran + [name for name in dict.fromkeys([*branches, *_sent_to(saved)]) if name not in ran]
+
+
+def path_of(namespace: str) -> str:
+    return "/".join(part.partition(":")[0] for part in namespace.split("|"))
+
+
+def _sent_to(saved: Saved) -> list[str]:
+    sends = views.shown(saved.values[SENDS]) if SENDS in saved.values else []
+    return [str(send.get("node")) for send in sends if isinstance(send, dict)]
+
+
+def _name(path: str, sends: list[str]) -> str:
+    if path.endswith("node_error_handler") or "node_error_handler, " in path:
+        return "(error handler)"
+    if path.startswith(_PULL):
+        return path.removeprefix(_PULL)
+    index = path.removeprefix(_PUSH).partition(",")[0]
+    return sends[int(index)] if index.isdigit() and int(index) < len(sends) else "(@task)"
+
+
+def _deltas(saved: Saved | None) -> set[str]:
+    return set(saved.metadata.get("counters_since_delta_snapshot", ())) if saved else set()
+
+
+def _made_at(saved: Saved) -> datetime | None:
+    with suppress(KeyError, TypeError, ValueError):
+        return datetime.fromisoformat(views.shown(saved.frame)["ts"])
+    return None
