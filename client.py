@@ -25,7 +25,7 @@ from perdure.core.types.limits import Budget, Timers
 from perdure.core.types.migration import Finding, Migration
 from perdure.core.types.replay import Checkpoint, Replay
 from perdure.core.types.status import ENDED, AuditEntry, Effect, Event, Pruned, State, Status, Usage
-from perdure.core.validation import Request, checked_name
+from perdure.core.validation import StartRequest, checked_name
 from perdure.replay.record import write_file
 from perdure.storage.database import Session
 from perdure.storage.tables import catalogue, interrupts, threads
@@ -89,7 +89,7 @@ class Client:
 
         Raises `Refused` for an unknown graph, input that does not fit, or an id in use by another request.
         """
-        request = Request(
+        request = StartRequest(
             uuid.uuid4().hex if id is None else id,
             graph,
             input,
@@ -470,7 +470,7 @@ class Thread:
         status = read_status(session, record, self._client._typed)
         return None if status.state is State.RUNNING else status
 
-    async def _unanswered(self) -> list[interrupts.Question]:
+    async def _unanswered(self) -> list[interrupts.InterruptRecord]:
         return await self._database.read(lambda session: interrupts.unanswered(session, self.id))
 
 

@@ -26,7 +26,7 @@ from perdure.activities import Bookkeeping, GraphTasks, Judging, Notifying, Prun
 from perdure.control.backend import Backend
 from perdure.control.upgrades import Upkeep
 from perdure.core.errors import Refused, Unavailable
-from perdure.core.messages import FINISH, PARK, graph_queue
+from perdure.core.messages import FINISH, SUSPEND, graph_queue
 from perdure.core.settings import Settings
 from perdure.core.text import brief
 from perdure.core.types.rules import Rules
@@ -38,8 +38,8 @@ from perdure.storage import schema
 from perdure.storage.langgraph.store import DatabaseStore
 from perdure.storage.tables import catalogue, threads
 from perdure.tasks.crash_points import CrashHook, real_crash
-from perdure.tasks.events import Courier
-from perdure.threads.authorizer import Authority
+from perdure.tasks.events import EventFlusher
+from perdure.threads.authorizer import AuthorizerCaller
 from perdure.workflows import PerdurePrune, PerdureThread
 
 MAX_ACTIVITIES = 500
@@ -72,7 +72,7 @@ async def serve(
     await backend.temporal()
     await database.write(lambda session: catalogue.publish(session, settings.task_queue, listings))
 
-    courier, visibility = Courier(database), backend.visibility
+    courier, visibility = EventFlusher(database), backend.visibility
     await visibility.look(await backend.temporal())
     activities = _activities(backend, graphs, courier, latest := deque[str](maxlen=16), observe, crash)
     options = {
@@ -108,7 +108,7 @@ async def serve(
 def _activities(
     backend: Backend,
     graphs: Sequence[ServedGraph],
-    courier: Courier,
+    courier: EventFlusher,
     latest: deque[str],
     observe: Observer,
     crash: CrashHook | None,
@@ -119,13 +119,18 @@ def _activities(
 
     def shared(rules: Rules) -> list[Any]:
         notify = bool(rules.notify or settings.webhook_url)
-        judging = Judging(database, settings.signing_key, Authority(rules.authorizer, loop), notify, latest)
+        judging = Judging(
+            database, settings.signing_key, AuthorizerCaller(rules.authorizer, loop), notify, latest
+        )
         notifying = Notifying(database, settings, rules.notify, loop)
         return [books.register, books.park, books.finish, books.rejoin, judging.decide, notifying.notify]
 
     activities = {settings.task_queue: [*shared(Rules()), Pruning(database, settings).prune]}
     for graph in graphs:
-        authority, hook = Authority(graph.rules.authorizer, loop), crash or real_crash(settings.crash_at)
+        authority, hook = (
+            AuthorizerCaller(graph.rules.authorizer, loop),
+            crash or real_crash(settings.crash_at),
+        )
         tasks = GraphTasks(
             Stepper(graph, database, settings, authority, lookout, courier, observe, hook),
             loop,
@@ -153,7 +158,7 @@ async def _wake_obstructed(backend: Backend, graphs: Sequence[ServedGraph]) -> N
     """This worker may be the rollback that they are waiting for."""
     for graph in graphs:
         find = functools.partial(
-            threads.obstructed,
+            threads.blocked_by_other_version,
             task_queue=backend.settings.task_queue,
             graph=graph.name,
             version=graph.version,
@@ -175,7 +180,7 @@ async def _let_settle(client: Client, thread_ids: Collection[str]) -> None:
                     seen = await client.get_workflow_handle(thread_id).describe()
                     raw = seen.raw_description
                     is_ending = any(
-                        each.activity_type.name in (PARK, FINISH) for each in raw.pending_activities
+                        each.activity_type.name in (SUSPEND, FINISH) for each in raw.pending_activities
                     )
                     if seen.close_time or not (is_ending or raw.HasField("pending_workflow_task")):
                         break

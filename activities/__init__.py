@@ -3,7 +3,10 @@
 from perdure.activities.lifecycle import Bookkeeping
 from perdure.activities.notices import Notifying
 from perdure.activities.retention import Pruning
-from perdure.activities.signals import Judging
+from perdure.activities.signals import Deciding
 from perdure.activities.tasks import GraphTasks
 
-__all__ = ["Bookkeeping", "GraphTasks", "Judging", "Notifying", "Pruning"]
+__all__ = ["Bookkeeping", "Deciding", "GraphTasks", "Judging", "Notifying", "Pruning"]
+
+Judging = Deciding
+"""The released name of `Deciding`."""

@@ -13,11 +13,11 @@ from perdure.core.errors import Refused
 from perdure.core.settings import Settings
 from perdure.core.text import brief
 from perdure.core.types.status import ENDED, State
-from perdure.core.validation import Request
+from perdure.core.validation import StartRequest
 from perdure.storage.database import Database, Session
 from perdure.storage.tables import requests as request_table
 from perdure.storage.tables import threads
-from perdure.storage.tables.requests import NewOrder
+from perdure.storage.tables.requests import NewRequest
 from perdure.storage.tables.threads import Stage, ThreadRecord
 from perdure.threads import requests, runs, suspension
 
@@ -52,10 +52,10 @@ class Bookkeeping:
         except Refused as refusal:
             raise ApplicationError(brief(refusal.reason, 1000), type="Refused", non_retryable=True) from None
 
-    @activity.defn(name=m.PARK)
-    async def park(self, request: m.Park) -> m.Parked:
+    @activity.defn(name=m.SUSPEND)
+    async def park(self, request: m.Suspend) -> m.Suspended:
         self._latest.append(request.execution.thread)
-        return await self._database.write(lambda session: _park(session, request))
+        return await self._database.write(lambda session: _suspend(session, request))
 
     @activity.defn(name=m.FINISH)
     async def finish(self, request: m.Finish) -> m.Ended:
@@ -79,7 +79,7 @@ class Bookkeeping:
 
         def change(session: Session) -> m.Ended:
             thread = threads.get(session, request.execution.thread, lock=True)
-            if thread.state in ENDED and run_id not in threads.runs(session, thread.id):
+            if thread.state in ENDED and run_id not in threads.workflow_runs(session, thread.id):
                 with suppress(Refused):
                     number = threads.next_execution(after=thread.execution.number + 1)
                     thread = threads.reopen(session, thread.id, number, Stage.LAUNCHED)
@@ -93,10 +93,10 @@ class Bookkeeping:
             return m.Ended(state=State.FAILED, reason=refusal.reason)
 
 
-def _take_on(session: Session, request: m.Register, wanted: Request | NewOrder | None) -> ThreadRecord:
+def _take_on(session: Session, request: m.Register, wanted: StartRequest | NewRequest | None) -> ThreadRecord:
     """A new thread, an order that gives an ended one more to do, or (None) a retry."""
     thread_id, number = request.execution.thread, request.execution.number
-    if isinstance(wanted, Request):
+    if isinstance(wanted, StartRequest):
         return threads.register(session, wanted, request.task_queue, number, Stage.LAUNCHED)
     if wanted is None:
         return threads.reopen(session, thread_id, number, Stage.LAUNCHED)
@@ -108,17 +108,17 @@ def _take_on(session: Session, request: m.Register, wanted: Request | NewOrder |
     return threads.get(session, thread_id)
 
 
-def _park(session: Session, request: m.Park) -> m.Parked:
+def _suspend(session: Session, request: m.Suspend) -> m.Suspended:
     thread, awaited = threads.live(session, request.execution, lock=True), set(request.awaiting)
     if thread is None:
-        return m.Parked(state=State.RUNNING, wake=True)  # the next activity will say why
-    state, reason, open_now = suspension.park(session, thread, awaited)
+        return m.Suspended(state=State.RUNNING, wake=True)  # the next activity will say why
+    state, reason, open_now = suspension.suspend(session, thread, awaited)
     answered = tuple(sorted(awaited.difference(question.id for question in open_now)))
-    return m.Parked(
+    return m.Suspended(
         state=state,
         reason=reason and brief(reason),
         questions=tuple(
-            m.OpenQuestion(id=each.id, node=each.node, value=_if_small(each.value_json))
+            m.OpenInterrupt(id=each.id, node=each.node, value=_if_small(each.value_json))
             for each in open_now[:MAX_SHOWN_QUESTIONS]
         ),
         answered=answered,

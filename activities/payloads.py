@@ -8,10 +8,10 @@ from perdure.core.codec.secrets import redact
 from perdure.core.errors import Refused
 from perdure.core.messages import ANSWER_SIGNAL, PAUSE_PREFIX, RESUME_SIGNAL, Register, Signal
 from perdure.core.text import brief
-from perdure.core.validation import Request
+from perdure.core.validation import StartRequest
 from perdure.storage.database import Session
 from perdure.storage.tables import requests as request_table
-from perdure.storage.tables.requests import NewOrder
+from perdure.storage.tables.requests import NewRequest
 from perdure.storage.tables.threads import ThreadRecord
 from perdure.threads import answers, requests
 from perdure.threads.answers import Answer
@@ -20,7 +20,7 @@ _START = '{"graph": "NAME", "input": {...}}'
 _START_OPTIONS = ("context", "config", "by", "budget", "deadline", "timers")
 _ANSWER = '{"interrupt_id": "ID", "value": ..., "by": "NAME"}'
 _REASON = '{"by": "NAME", "reason": "..."}', {"reason"}, ()
-_ORDERS: dict[str, tuple[str, set[str], tuple[str, ...]]] = {
+_REQUESTS: dict[str, tuple[str, set[str], tuple[str, ...]]] = {
     **dict.fromkeys(["pause", "resume", "cancel", "wake", "compensate"], _REASON),
     "update": ('{"values": {...}} or {"message": "..."}', {"values", "message"}, ()),
     "send": (
@@ -35,7 +35,7 @@ _ORDERS: dict[str, tuple[str, set[str], tuple[str, ...]]] = {
 """For each: an example, the keys that it may have beside "by", and those that it must."""
 
 
-def read_start(request: Register, signing_key: str | None) -> Request | NewOrder | None:
+def read_start(request: Register, signing_key: str | None) -> StartRequest | NewRequest | None:
     """A thread to start, an order for one that has ended, or None to retry it."""
     for_ended = {"send", "compensate", "retry"}
     given = _object(request.body, "workflow's input", _START, {"graph", "input", *_START_OPTIONS, *for_ended})
@@ -45,19 +45,19 @@ def read_start(request: Register, signing_key: str | None) -> Request | NewOrder
         if signing_key:
             raise Refused(_needs_the_client(kinds[0]))
         inner = json.dumps(given[kinds[0]])
-        return None if kinds == ["retry"] else _order(f"start-{request.id}", kinds[0], inner)
+        return None if kinds == ["retry"] else _request(f"start-{request.id}", kinds[0], inner)
     if "graph" not in given:
         raise Refused(f"The workflow's input names no graph. Send {_START}.")
     if signing_key and "by" in given:
         raise Refused(
             "With signed answers on, a start from Temporal cannot name its requester. Use `perdure start`."
         )
-    return Request(
+    return StartRequest(
         request.execution.thread, given["graph"], given.get("input", {}), *map(given.get, _START_OPTIONS)
     )
 
 
-def is_order(session: Session, thread: ThreadRecord, signal: Signal) -> bool:
+def is_request(session: Session, thread: ThreadRecord, signal: Signal) -> bool:
     """A resume is an order if it lifts a pause or an obstacle, and an answer if it passes a breakpoint."""
     if signal.name != RESUME_SIGNAL or _stored(signal.body, "answer_id"):
         return signal.name not in (ANSWER_SIGNAL, RESUME_SIGNAL)
@@ -65,21 +65,21 @@ def is_order(session: Session, thread: ThreadRecord, signal: Signal) -> bool:
     return bool(is_known or thread.stopping or thread.obstacle)
 
 
-def read_order(session: Session, thread_id: str, signal: Signal, signing_key: str | None) -> str:
+def store_request(session: Session, thread_id: str, signal: Signal, signing_key: str | None) -> str:
     """Record what the signal says, even if it is malformed. Returns the order's id."""
     if (stored := _stored(signal.body, "order_id")) and request_table.find(session, thread_id, stored):
         return stored
     try:
         if signing_key:
             raise Refused(_needs_the_client(signal.name))
-        request_table.submit(session, thread_id, _order(signal.id, signal.name, signal.body))
+        request_table.submit(session, thread_id, _request(signal.id, signal.name, signal.body))
     except Refused as refusal:
-        request_table.submit(session, thread_id, NewOrder(signal.id, signal.name, None, None))
+        request_table.submit(session, thread_id, NewRequest(signal.id, signal.name, None, None))
         requests.decide(session, thread_id, signal.id, objection=refusal.reason)
     return signal.id
 
 
-def read_answers(session: Session, thread_id: str, signal: Signal, signing_key: str | None) -> list[str]:
+def store_answers(session: Session, thread_id: str, signal: Signal, signing_key: str | None) -> list[str]:
     """Likewise. Returns the ids of its answers."""
     try:
         if (stored := _stored(signal.body, "answer_id")) and answers.exists(session, thread_id, stored):
@@ -96,15 +96,15 @@ def read_answers(session: Session, thread_id: str, signal: Signal, signing_key: 
     return [answer.id for answer in sent]
 
 
-def _order(id: str, kind: str, body: str | None) -> NewOrder:
-    example, optional, required = _ORDERS[kind]
+def _request(id: str, kind: str, body: str | None) -> NewRequest:
+    example, optional, required = _REQUESTS[kind]
     given = _object(
         "{}" if body in ("", "null") else body, f"{kind} signal", example, {"by", *optional, *required}
     )
     if missing := [key for key in required if key not in given]:
         raise Refused(f"The {kind} signal needs {missing[0]!r}. Send {example}.")
     by = given.pop("by", None)
-    return NewOrder(id, kind, given, by)
+    return NewRequest(id, kind, given, by)
 
 
 def _needs_the_client(kind: str) -> str:

@@ -16,17 +16,17 @@ from perdure.storage.tables import interrupts, notices, threads
 from perdure.storage.tables import timers as timer_table
 from perdure.threads import answers, requests, runs, timers
 from perdure.threads.answers import Verdict
-from perdure.threads.authorizer import Authority
+from perdure.threads.authorizer import AuthorizerCaller
 
 _WAKING = ("pause", "resume", "update", "wake")
 
 
-class Judging:
+class Deciding:
     def __init__(
         self,
         database: Database,
         signing_key: str | None,
-        authority: Authority,
+        authority: AuthorizerCaller,
         notify: bool,
         latest: deque[str],
     ) -> None:
@@ -45,7 +45,7 @@ class Judging:
         except Refused as refusal:
             return m.Decided(refused=brief(refusal.reason, 1000))
         return m.Decided(
-            answered=tuple(verdict.question_id for verdict in verdicts if verdict.settles),
+            answered=tuple(verdict.interrupt_id for verdict in verdicts if verdict.settles),
             refused=next((verdict.reason for verdict in verdicts if verdict.reason), None),
         )
 
@@ -54,21 +54,21 @@ class Judging:
         signal, thread = request.signal, threads.get(session, request.execution.thread, lock=True)
         is_ours = thread.execution in (request.execution, runs.following(session, request.execution))
         refused, wake = None, False
-        if signal.name == m.RING:
+        if signal.name == m.TIMER_FIRED:
             if is_ours and thread.state not in ENDED:
-                timers.ring(session, thread, signal.now, self._notify)
+                timers.fire_due(session, thread, signal.now, self._notify)
                 wake = thread.obstacle is not None
         elif signal.name == m.CANCELLED:
             if is_ours:
                 requests.take_cancellation(session, thread.id, signal.id)
-        elif payloads.is_order(session, thread, signal):
+        elif payloads.is_request(session, thread, signal):
             order = requests.decide(
-                session, thread.id, payloads.read_order(session, thread.id, signal, self._key)
+                session, thread.id, payloads.store_request(session, thread.id, signal, self._key)
             )
             refused, wake = order.refusal, order.kind in _WAKING and not order.refusal
             timer_table.move_to_temporals_clock(session, thread.id, lead)
         else:
-            return payloads.read_answers(session, thread.id, signal, self._key)
+            return payloads.store_answers(session, thread.id, signal, self._key)
         thread = threads.get(session, thread.id)
         return m.Decided(
             answered=interrupts.answered_and_unused(session, thread.id),
@@ -89,5 +89,5 @@ class Judging:
         )
         objection = await asyncio.to_thread(self._authority.objection, asked)
         return await self._database.write(
-            lambda session: answers.conclude(session, thread_id, answer_id, objection)
+            lambda session: answers.decide_finally(session, thread_id, answer_id, objection)
         )

@@ -27,11 +27,11 @@ from perdure import Absent, Done, NotDone
 from perdure.core.codec.decoding import decode
 from perdure.core.messages import Execution
 from perdure.core.settings import Settings
-from perdure.core.task_exits import Halt, LeaseLost
+from perdure.core.task_exits import LeaseLost, TaskExit
 from perdure.core.types.declaration import Declaration
 from perdure.core.types.rules import Rules
 from perdure.core.types.status import State
-from perdure.core.validation import Request
+from perdure.core.validation import StartRequest
 from perdure.effects.call import Call
 from perdure.engine.attempt import Stepper
 from perdure.storage import schema
@@ -41,7 +41,7 @@ from perdure.storage.tables import events, ledger, threads
 from perdure.storage.tables.leases import WHOLE, Lease, Token
 from perdure.tasks.context import Attempt, Scope
 from perdure.tasks.meter import Meter
-from perdure.threads.authorizer import Authority
+from perdure.threads.authorizer import AuthorizerCaller
 from tests.support.graphs import node
 from tests.support.shell import eventually
 
@@ -58,7 +58,7 @@ def database(database_url, tmp_path):
 
 
 def new_thread(database):
-    request = Request(uuid.uuid4().hex, "g", {}, None, None)
+    request = StartRequest(uuid.uuid4().hex, "g", {}, None, None)
     return database.write_sync(
         lambda session: threads.register(session, request, "q", 1, threads.Stage.ADMITTED)
     )
@@ -69,7 +69,7 @@ def attempt_with(database, thread, lease, clock=lambda: 0):
         database,
         lease,
         thread,
-        Authority(None, None),
+        AuthorizerCaller(None, None),
         Rules(),
         clock,
         0,
@@ -189,7 +189,7 @@ class World(RuleBasedStateMachine):
         call = Call(declared, scope, {}, dict)
         try:
             step = call.next()
-        except Halt as halt:
+        except TaskExit as halt:
             assert isinstance(halt, LeaseLost) != self.is_good(attempt.lease)
             return multiple()
         finally:

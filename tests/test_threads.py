@@ -161,7 +161,7 @@ async def test_cancelling_stops_the_running_node(harness):
 
 async def test_starting_again_launches_a_thread_whose_client_died_half_way(perdure_harness):
     async with perdure_harness.serve({"g": reference.linear}) as client:
-        request = validation.Request("half", "g", {"n": 1}, None, None)
+        request = validation.StartRequest("half", "g", {"n": 1}, None, None)
         await client._backend.database.write(
             lambda session: threads.register(
                 session, request, perdure_harness.task_queue, 1, threads.Stage.REGISTERED

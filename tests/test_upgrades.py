@@ -307,12 +307,12 @@ async def test_a_transform_is_tried_dry_and_then_applied_once(harness):
 
 VERSIONS = """
 from examples import report, support, ticket
-from perdure.engine.versions.graph_version import outline_of
+from perdure.engine.versions.graph_version import version_of
 from tests.graphs import reference, traps
 
 cases = (reference.CASES | traps.CASES).values()
 for graph in [report.graph, support.agent, ticket.graph, *(case["factory"]() for case in cases)]:
-    print(outline_of(graph.compile() if hasattr(graph, "compile") else graph).version)
+    print(version_of(graph.compile() if hasattr(graph, "compile") else graph).version)
 """
 
 

@@ -11,7 +11,7 @@ from perdure.workflows.calls import is_up_to_date
 _GRAPH, _STATE = map(SearchAttributeKey.for_keyword, (GRAPH_ATTRIBUTE, STATE_ATTRIBUTE))
 
 
-class Index:
+class SearchAttributes:
     def __init__(self, graph: str) -> None:
         self._graph, self._shown = graph, workflow.info().typed_search_attributes.get(_STATE)
         self._is_on = self._shown is not None

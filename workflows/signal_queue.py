@@ -9,12 +9,12 @@ from typing import Any
 
 from temporalio import workflow
 
-from perdure.core.messages import CANCELLED, DECIDE, RING, Decide, Decided, Execution, Signal, Start
+from perdure.core.messages import CANCELLED, DECIDE, TIMER_FIRED, Decide, Decided, Execution, Signal, Start
 from perdure.workflows.calls import bookkeeping
 from perdure.workflows.timers import Timers
 
 
-class Inbox:
+class SignalQueue:
     """Has each signal and timer judged, in order of arrival. The verdict is the database's."""
 
     timers: Timers
@@ -34,7 +34,7 @@ class Inbox:
     def open(self, start: Start) -> None:
         self._unread, self.signals = deque([*start.inbox, *self._unread]), start.signals
         workflow.register_random_seed_callback(self._note_reset)  # only a reset changes the seed
-        self.timers = Timers(start.execution, start.agenda, lambda now: self._post(RING, now=now))
+        self.timers = Timers(start.execution, start.agenda, lambda now: self._post(TIMER_FIRED, now=now))
         self._reader = asyncio.create_task(self._read(start))
 
     def receive(self, name: str, arguments: Sequence[Any], pauses: tuple[str, ...] = ()) -> None:
@@ -88,7 +88,7 @@ class Inbox:
             self._unread[0] = self._identified(self._unread[0])
             request = Decide(execution=start.execution, signal=self._unread[0])
             decided = await bookkeeping(DECIDE, request, Decided, start.lease_seconds)
-            if self._unread.popleft().name != RING:
+            if self._unread.popleft().name != TIMER_FIRED:
                 self.last_refusal = decided.refused
             self.note_answered(decided.answered)
             self.timers.note(decided.agenda)

@@ -7,14 +7,14 @@ from temporalio import workflow
 
 from perdure.core import messages as m
 from perdure.core.types.status import State
-from perdure.workflows.signal_queue import Inbox
+from perdure.workflows.signal_queue import SignalQueue
 
 
 class Signals:
     def __init__(self) -> None:
-        self._inbox = Inbox()
+        self._inbox = SignalQueue()
         self._graph: str | None = None
-        self._parked = m.Parked(state=State.RUNNING)
+        self._parked = m.Suspended(state=State.RUNNING)
         self._ended: m.Ended | None = None
 
     @workflow.signal
@@ -83,9 +83,9 @@ class Signals:
             "result": json.loads(self._ended.result) if self._ended and self._ended.result else None,
         }
 
-    def _open_questions(self) -> tuple[m.OpenQuestion, ...]:
+    def _open_questions(self) -> tuple[m.OpenInterrupt, ...]:
         return tuple(each for each in self._parked.questions if not self._inbox.has_answer([each.id]))
 
 
-def _shown(question: m.OpenQuestion) -> dict[str, Any]:
+def _shown(question: m.OpenInterrupt) -> dict[str, Any]:
     return {"id": question.id, "node": question.node, "value": json.loads(question.value or m.TOO_LARGE)}

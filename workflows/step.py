@@ -9,14 +9,14 @@ from temporalio.exceptions import ActivityError, ApplicationError
 from perdure.core.messages import Kind, Outcome, Work
 from perdure.workflows.calls import MAX_LOST_ATTEMPTS, advance, is_up_to_date, within
 from perdure.workflows.leases import Leases
-from perdure.workflows.search_attributes import Index
-from perdure.workflows.signal_queue import Inbox
+from perdure.workflows.search_attributes import SearchAttributes
+from perdure.workflows.signal_queue import SignalQueue
 
 _Part = Work | None
 
 
 class Step:
-    def __init__(self, leases: Leases, plan: Outcome, inbox: Inbox, index: Index) -> None:
+    def __init__(self, leases: Leases, plan: Outcome, inbox: SignalQueue, index: SearchAttributes) -> None:
         self._leases, self._inbox, self._index = leases, inbox, index
         self._running: list[asyncio.Task[tuple[_Part, Outcome]]] = []
         self._stopped: list[tuple[_Part, tuple[str, ...]]] = []

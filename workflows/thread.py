@@ -8,11 +8,11 @@ from temporalio import workflow
 from temporalio.exceptions import ActivityError, ApplicationError
 
 from perdure.core import messages as m
-from perdure.core.messages import Ended, Kind, Outcome, Parked, Start
+from perdure.core.messages import Ended, Kind, Outcome, Start, Suspended
 from perdure.core.types.status import State
 from perdure.workflows.calls import bookkeeping, within
 from perdure.workflows.leases import Leases
-from perdure.workflows.search_attributes import Index
+from perdure.workflows.search_attributes import SearchAttributes
 from perdure.workflows.signal_queue import as_text
 from perdure.workflows.signals import Signals
 from perdure.workflows.step import Step
@@ -27,7 +27,7 @@ _LAST_NOTICES_SECONDS = 600
 class PerdureThread(Signals):
     _start: Start
     _leases: Leases
-    _index: Index
+    _index: SearchAttributes
 
     @workflow.run
     async def run(self, *arguments: Any) -> dict[str, Any]:
@@ -67,8 +67,8 @@ class PerdureThread(Signals):
 
     async def _rest(self, step: Step) -> bool:
         """Hold no worker until the step can go on (True), or there is reason to plan again."""
-        inbox, request = self._inbox, m.Park(execution=self._start.execution, awaiting=step.awaiting)
-        self._parked = parked = await bookkeeping(m.PARK, request, Parked, self._leases.seconds)
+        inbox, request = self._inbox, m.Suspend(execution=self._start.execution, awaiting=step.awaiting)
+        self._parked = parked = await bookkeeping(m.SUSPEND, request, Suspended, self._leases.seconds)
         inbox.note_answered(parked.answered)
         self._index.show(parked.state)
 
@@ -77,7 +77,7 @@ class PerdureThread(Signals):
 
         await workflow.wait_condition(lambda: is_woken() or step.can_go_on() or self._has_grown_long())
         if is_woken() or step.can_go_on():
-            self._parked = Parked(state=State.RUNNING, questions=self._open_questions())
+            self._parked = Suspended(state=State.RUNNING, questions=self._open_questions())
             self._index.show(State.RUNNING)
         return step.can_go_on() and not is_woken()
 
@@ -145,7 +145,7 @@ class PerdureThread(Signals):
 
     def _begin(self, start: Start) -> None:
         self._start, self._leases, self._graph = start, Leases(start), start.graph
-        self._parked, self._index = start.parked or self._parked, Index(start.graph)
+        self._parked, self._index = start.parked or self._parked, SearchAttributes(start.graph)
         self._inbox.open(start)
 
     def _has_grown_long(self) -> bool:

@@ -14,7 +14,7 @@ from temporalio.api.workflowservice.v1 import DescribeTaskQueueRequest
 from temporalio.client import Client
 from temporalio.service import RPCError
 
-from perdure.control.streams import Following
+from perdure.control.streams import EventStreams
 from perdure.core.errors import PerdureError
 from perdure.core.messages import graph_queue
 from perdure.core.settings import Settings
@@ -35,7 +35,7 @@ class Backend:
         self.settings, self.database = settings, database
         self.server = EmbeddedServer(settings) if target is None else None
         self.waker = Waker(database)
-        self.following = Following(database, self.waker)
+        self.following = EventStreams(database, self.waker)
         self.visibility = Visibility()
         self._target = target
         self._client: Client | None = None

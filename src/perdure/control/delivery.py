@@ -14,10 +14,10 @@ from perdure.core.types.status import ENDED, State
 from perdure.storage.database import Session
 from perdure.storage.tables import interrupts, threads
 from perdure.storage.tables import requests as request_table
-from perdure.storage.tables.requests import NewOrder, Order
+from perdure.storage.tables.requests import NewRequest, Request
 from perdure.storage.tables.threads import Stage, ThreadRecord
 from perdure.threads import answers, requests
-from perdure.threads.answers import Answer, Ruling, Verdict
+from perdure.threads.answers import Answer, Verdict, VerdictKind
 
 WORKER_SECONDS = 3
 """How long to wait for a check that only a worker, with the graph's code, can make."""
@@ -43,19 +43,19 @@ class Delivery:
             except PerdureError as error:
                 reason = str(error)  # the answer is refused for this, unless it got through after all
                 verdict = await database.write(
-                    lambda s: answers.conclude(s, self.thread_id, answer.id, reason)
+                    lambda s: answers.decide_finally(s, self.thread_id, answer.id, reason)
                 )
                 if verdict.reason == reason:
                     raise
         if verdict.settles:
             verdict = await self._await_validation(answer, verdict)
-        if verdict.ruling is Ruling.REFUSED:
+        if verdict.kind is VerdictKind.REFUSED:
             raise Refused(verdict.reason or "Refused.")
 
-    async def order(self, kind: str, body: dict[str, Any], by: str | None) -> Order:
+    async def order(self, kind: str, body: dict[str, Any], by: str | None) -> Request:
         """As `send`. An order that gives an ended thread more to do also launches its workflow."""
         new, database, thread_id = (
-            NewOrder(uuid.uuid4().hex, kind, body, by),
+            NewRequest(uuid.uuid4().hex, kind, body, by),
             self.backend.database,
             self.thread_id,
         )
@@ -67,7 +67,7 @@ class Delivery:
         )
         before = await self.executions.verified(before) if launches else before
 
-        def decide(session: Session, objection: str | None = None) -> tuple[Order, ThreadRecord]:
+        def decide(session: Session, objection: str | None = None) -> tuple[Request, ThreadRecord]:
             request_table.submit(session, thread_id, new)
             decided = requests.decide(session, thread_id, new.id, objection=objection, execution=number)
             return decided, threads.get(session, thread_id)
@@ -95,7 +95,7 @@ class Delivery:
             await self.executions.write_off(thread, f"It did not start. {error}")
             raise
 
-    async def until_applied(self, update: Order) -> None:
+    async def until_applied(self, update: Request) -> None:
         """Only a worker has the reducers. If one is up, wait for it to apply the update or turn it down."""
         record, database = await self._record(), self.backend.database
         if record.state in ENDED or not await self.backend.is_served(record.task_queue, record.graph):
@@ -104,10 +104,14 @@ class Delivery:
             now = await database.read(lambda session: request_table.find(session, self.thread_id, update.id))
             if now and now.refusal:
                 raise Refused(now.refusal)
-            if now is None or now.stage != request_table.Stage.QUEUED or (await self._record()).obstacle:
+            if (
+                now is None
+                or now.stage != request_table.RequestStage.QUEUED
+                or (await self._record()).obstacle
+            ):
                 return
 
-    async def _signal_order(self, order: NewOrder) -> None:
+    async def _signal_order(self, order: NewRequest) -> None:
         if (await self._record()).state in ENDED:
             return
         if not await self.executions.signal(self.thread_id, order.kind, {"order_id": order.id}):
@@ -143,7 +147,7 @@ class Delivery:
         """A response_schema's own validators run in the node, which may still turn the answer down."""
 
         def look(session: Session) -> tuple[bool, Verdict]:
-            question = interrupts.find(session, self.thread_id, verdict.question_id)
+            question = interrupts.find(session, self.thread_id, verdict.interrupt_id)
             pending = question and question.schema is not None and not question.closed
             running = threads.get(session, self.thread_id).state is State.RUNNING
             return bool(pending and running), answers.verdict_on(
@@ -156,7 +160,7 @@ class Delivery:
             if await self.backend.is_served(record.task_queue, record.graph):
                 async for _ in polling(WORKER_SECONDS):
                     pending, latest = await self.backend.database.read(look)
-                    if not pending or latest.ruling is Ruling.REFUSED:
+                    if not pending or latest.kind is VerdictKind.REFUSED:
                         break
         return latest
 

@@ -17,16 +17,16 @@ from perdure.core.text import brief, readable
 from perdure.core.types import graph_version
 from perdure.core.types.replay import Replay
 from perdure.core.types.status import Effect
-from perdure.core.validation import Request
+from perdure.core.validation import StartRequest
 from perdure.engine.loader.targets import find_config
 from perdure.replay.record import Record, read_file, read_record
-from perdure.storage.artifacts import Shelf
+from perdure.storage.artifacts import ArtifactStore
 from perdure.storage.database import Session
 from perdure.storage.langgraph import records
-from perdure.storage.langgraph.records import Saved
+from perdure.storage.langgraph.records import StoredCheckpoint
 from perdure.storage.tables import requests as request_table
 from perdure.storage.tables import threads
-from perdure.storage.tables.requests import NewOrder
+from perdure.storage.tables.requests import NewRequest
 from perdure.storage.tables.threads import Stage, ThreadRecord
 from perdure.threads import forks
 from perdure.threads.history import Timeline
@@ -53,7 +53,7 @@ class Travel:
 
         database = self.backend.database
         known = await database.read(
-            lambda session: threads.runs(session, threads.get(session, self.thread_id).id)
+            lambda session: threads.workflow_runs(session, threads.get(session, self.thread_id).id)
         )
         histories, missing = await temporal.fetch(
             await self.backend.temporal(), self.thread_id, known, database.cipher
@@ -69,7 +69,7 @@ class Travel:
         backend, record = self.backend, await self.record()
         if graph is None and (graph := backend.graphs.get(record.graph)) is None:
             raise Refused(f"This process does not serve the graph {record.graph!r}, so pass it to replay().")
-        shelf = Shelf(backend.settings.artifacts, backend.database.cipher)
+        shelf = ArtifactStore(backend.settings.artifacts, backend.database.cipher)
         served = _as_served(record.graph, graph, backend.settings.config, backend.graphs.get(record.graph))
         comparing = compare(
             record, served, DatabaseStore(backend.database), shelf, execute=execute, **options
@@ -96,7 +96,7 @@ class Travel:
         timeline, number = await self.timeline(), threads.next_execution()
         at, id = timeline.named(checkpoint), uuid.uuid4().hex if id is None else id
         body = {"values": dict(values) if isinstance(values, Mapping) else values, "is_required": True}
-        edit = NewOrder(uuid.uuid4().hex, "update", body, by) if values else None
+        edit = NewRequest(uuid.uuid4().hex, "update", body, by) if values else None
 
         def change(session: Session) -> tuple[ThreadRecord, bool]:
             source, existed = threads.get(session, self.thread_id), threads.find(session, id) is not None
@@ -108,14 +108,14 @@ class Travel:
             reused = _to_reuse(self._ahead(session, timeline, at), effects)
             _require_fields(session, source, values or {})
             options = threads.read_options(session, source.id)
-            request = Request(id, source.graph, {}, options.context, options.config, by)
+            request = StartRequest(id, source.graph, {}, options.context, options.config, by)
             request.fingerprint = fingerprint([source.id, at.id, values, effects])
             fork = threads.register(
                 session, request, source.task_queue, number, Stage.REGISTERED, check=False
             )
             if not existed:
                 forks.copy(session, source, fork, timeline.checkpoints, at)
-                forks.bequeath(session, source.id, id, reused)
+                forks.copy_receipts(session, source.id, id, reused)
             if not existed and edit:
                 request_table.submit(session, id, edit)
                 told = brief(readable(values))
@@ -126,13 +126,13 @@ class Travel:
                     verdict="accepted",
                     reason=told,
                     number=1,
-                    stage=request_table.Stage.QUEUED,
+                    stage=request_table.RequestStage.QUEUED,
                 )
             return threads.get(session, id), existed
 
         return await self.backend.database.write(change)
 
-    def _ahead(self, session: Session, timeline: Timeline, at: Saved) -> list[Effect]:
+    def _ahead(self, session: Session, timeline: Timeline, at: StoredCheckpoint) -> list[Effect]:
         """Those that were, or may have been, done after that checkpoint, and still stand."""
         past = {write.task for saved in forks.kept(timeline.checkpoints, at)[1] for write in saved.writes}
         ids, source = forks.ahead(session, self.thread_id, past), threads.get(session, self.thread_id)
@@ -152,7 +152,7 @@ async def replay_record(record: Record, graph: Any, execute: bool) -> Replay:
     from perdure.replay.comparing import compare
 
     settings = load_settings()
-    shelf = Shelf(settings.artifacts, cipher_for(settings.encryption_key))
+    shelf = ArtifactStore(settings.artifacts, cipher_for(settings.encryption_key))
     return await compare(
         record, _as_served(record.graph, graph, settings.config), None, shelf, execute=execute
     )

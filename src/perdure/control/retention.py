@@ -15,7 +15,7 @@ from perdure.core.errors import Refused, Unavailable
 from perdure.core.settings import Settings
 from perdure.core.text import brief
 from perdure.core.types.status import Pruned
-from perdure.storage.artifacts import Shelf
+from perdure.storage.artifacts import ArtifactStore
 from perdure.storage.database import Database, Session
 from perdure.storage.tables import threads
 from perdure.threads import retention
@@ -66,12 +66,16 @@ class Pruner:
         def remove(session: Session) -> None:
             if threads.find(session, thread_id, lock=True):
                 _require_finished(session, thread_id, before)
-                retention.delete(session, thread_id, Shelf(self.settings.artifacts, self.database.cipher))
+                retention.delete(
+                    session, thread_id, ArtifactStore(self.settings.artifacts, self.database.cipher)
+                )
 
         await self.database.write(lambda session: _require_finished(session, thread_id, before))
         if self.temporal is not None:
             await _delete_histories(
-                self.temporal, thread_id, await self.database.read(lambda s: threads.runs(s, thread_id))
+                self.temporal,
+                thread_id,
+                await self.database.read(lambda s: threads.workflow_runs(s, thread_id)),
             )
             await self.database.write(remove)
 

@@ -19,7 +19,7 @@ _REMEMBERED = 64
 Verify = Callable[[ThreadRecord], Awaitable[object]]
 
 
-class Following:
+class EventStreams:
     def __init__(self, database: Database, waker: Waker) -> None:
         self._database, self._waker = database, waker
         self._tails: dict[tuple[str, float], _Tail] = {}

@@ -13,7 +13,7 @@ from perdure.core.types.status import State
 WORKFLOW = "PerdureThread"
 ANSWER_SIGNAL = "answer"
 RESUME_SIGNAL = "resume"
-RING = "perdure.ring"
+TIMER_FIRED = "perdure.ring"
 CANCELLED = "perdure.cancelled"
 """These two are signals that the workflow gives itself: a timer has fired; Temporal has cancelled it."""
 
@@ -23,7 +23,7 @@ STATE_ATTRIBUTE, GRAPH_ATTRIBUTE = "PerdureState", "PerdureGraph"
 REGISTER = "perdure.register"
 PLAN = "perdure.plan"
 DECIDE = "perdure.decide"
-PARK = "perdure.park"
+SUSPEND = "perdure.park"
 FINISH = "perdure.finish"
 REJOIN = "perdure.rejoin"
 NOTIFY = "perdure.notify"
@@ -92,7 +92,7 @@ class Agenda(Message):
     has_notices: bool = False
 
 
-class OpenQuestion(Message):
+class OpenInterrupt(Message):
     id: str
     node: str
     value: str | None
@@ -110,7 +110,7 @@ class Start(Message):
     sequence: int = 0
     """The latest `Advance.sequence`, carried across continue-as-new."""
     inbox: tuple[Signal, ...] = ()
-    parked: "Parked | None" = None
+    parked: "Suspended | None" = None
     agenda: Agenda = Agenda()
     signals: int = 0
     """How many have come from outside, in this run and those that it continues."""
@@ -216,15 +216,15 @@ class Decided(Message):
     """The thread had ended, and this signal began a turn, which is this workflow's to run."""
 
 
-class Park(Message):
+class Suspend(Message):
     execution: Execution
     awaiting: tuple[str, ...]
 
 
-class Parked(Message):
+class Suspended(Message):
     state: State
     reason: str | None = None
-    questions: tuple[OpenQuestion, ...] = ()
+    questions: tuple[OpenInterrupt, ...] = ()
     answered: tuple[str, ...] = ()
     """Awaited questions that turned out to be answered. If there are any, the thread runs on."""
     wake: bool = False

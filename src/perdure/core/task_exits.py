@@ -5,11 +5,11 @@ error of the user's and carry on. A task that swallows one all the same has its 
 """
 
 
-class Halt(BaseException):
+class TaskExit(BaseException):
     """The task stops here, and will run again from its first line."""
 
 
-class Wait(Halt):
+class Backoff(TaskExit):
     """Run it again after a Temporal timer."""
 
     def __init__(self, seconds: float, why: str) -> None:
@@ -17,15 +17,15 @@ class Wait(Halt):
         self.seconds = seconds
 
 
-class Hold(Halt):
+class AwaitAnswer(TaskExit):
     """Run it again once a person, a timer or a callback has answered this question."""
 
-    def __init__(self, question_id: str, value: object) -> None:
-        super().__init__(question_id)
-        self.question_id, self.value = question_id, value
+    def __init__(self, interrupt_id: str, value: object) -> None:
+        super().__init__(interrupt_id)
+        self.interrupt_id, self.value = interrupt_id, value
 
 
-class Obstacle(Halt):
+class Blocked(TaskExit):
     """The thread cannot go on as things are, and blocks. This code does not fit it, or a file is gone."""
 
     def __init__(self, problem: str, remedy: str = "") -> None:
@@ -33,7 +33,7 @@ class Obstacle(Halt):
         self.problem = problem
 
 
-class Abort(Halt):
+class Abort(TaskExit):
     """This attempt cannot go on. Temporal will make another."""
 
 

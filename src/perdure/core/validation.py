@@ -31,7 +31,7 @@ class Options:
     config: dict[str, Any]
 
 
-class Request:
+class StartRequest:
     """A request to start a thread. Raises `Refused` if it could not be stored."""
 
     def __init__(

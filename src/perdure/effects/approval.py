@@ -9,7 +9,7 @@ from typing import Any
 from perdure.core.codec.digest import digest
 from perdure.core.errors import Refused, Rejected
 from perdure.core.messages import APPROVAL_PREFIX
-from perdure.core.task_exits import Hold
+from perdure.core.task_exits import AwaitAnswer
 from perdure.core.text import brief, jsonable, readable
 from perdure.core.types.declaration import Declaration
 from perdure.storage.database import Session
@@ -69,7 +69,7 @@ def require_grant(
         "scope": scope,
         "tool_call": intent.tool_call,
     }
-    raise Hold(APPROVAL_PREFIX + digest(scope, len(earlier)), asked)
+    raise AwaitAnswer(APPROVAL_PREFIX + digest(scope, len(earlier)), asked)
 
 
 def _check(

@@ -21,17 +21,17 @@ from langgraph.errors import GraphInterrupt, ParentCommand
 from perdure.core.codec.decoding import decode
 from perdure.core.codec.encoding import fingerprint
 from perdure.core.errors import BadValue, NotDone, Refused
-from perdure.core.task_exits import Halt, LeaseLost, Obstacle, Stopped, Wait
+from perdure.core.task_exits import Backoff, Blocked, LeaseLost, Stopped, TaskExit
 from perdure.core.text import brief
 from perdure.core.tracing import span
 from perdure.core.types.declaration import Declaration, Done
 from perdure.core.validation import can_store
 from perdure.effects.approval import Grant, Revise, require_grant
 from perdure.effects.keys import Matcher
-from perdure.effects.lookup import reconcile
+from perdure.effects.lookup import look_up
 from perdure.storage.database import Session
 from perdure.storage.tables import ledger, threads
-from perdure.storage.tables.ledger import Entry, Intent, Phase, Receipt
+from perdure.storage.tables.ledger import EffectRecord, Intent, Phase, Receipt
 from perdure.tasks.context import Scope, being, here
 from perdure.tasks.crash_points import Point
 
@@ -47,7 +47,7 @@ _STEPS = ThreadPoolExecutor(256, "perdure-effect")
 
 
 @dataclass(frozen=True)
-class Send:
+class SendPermit:
     """Leave to call the user's function, once."""
 
     key: str
@@ -89,7 +89,7 @@ class Call:
         try:
             with self.counted():
                 yield
-        except Halt as halt:
+        except TaskExit as halt:
             self._attempt.time_questions(halt, self._attempt.rules.timers.get(self._declared.name))
             raise scope.halt(halt) from None
         except NotDone as failure:
@@ -110,7 +110,7 @@ class Call:
             for each in counts:
                 each.discard(mark)
 
-    def next(self) -> Done | Send:
+    def next(self) -> Done | SendPermit:
         if done := self._attempt.recorded(
             self._declared, self._scope, self._arguments, self._matcher.fingerprint
         ):
@@ -132,13 +132,13 @@ class Call:
             if send := self._begin(entry, grant):
                 return send
 
-    def last_check(self, send: Send) -> None:
+    def last_check(self, send: SendPermit) -> None:
         """A freeze or a blocked loop can come between the intent and the send."""
         if time.monotonic() - send.checked_at > FRESH_SECONDS:
             self._attempt.write(lambda session: None)
 
     @contextmanager
-    def sending(self, send: Send) -> Iterator[None]:
+    def sending(self, send: SendPermit) -> Iterator[None]:
         """Around the user's function. A business key is the user's data, so the span has the effect's id."""
         name = self._declared.name
         named = {"thread_id": self._attempt.thread.id, "effect": name, "effect_id": self._intent.id}
@@ -150,7 +150,7 @@ class Call:
                 traced["error"] = type(error).__name__
                 raise
 
-    def succeeded(self, send: Send, value: Any) -> None:
+    def succeeded(self, send: SendPermit, value: Any) -> None:
         attempt, effect_id = self._attempt, self._intent.id
         attempt.reach(Point.AFTER_CALL, self._declared.name)
         try:
@@ -160,7 +160,7 @@ class Call:
             attempt.write(
                 lambda session: ledger.doubt(session, effect_id, send.number, attempt.clock(), problem)
             )
-            raise Wait(0, problem) from None
+            raise Backoff(0, problem) from None
 
         def keep(session: Session) -> None:
             ledger.keep_receipt_of_send(session, effect_id, send.number, receipt)
@@ -179,7 +179,7 @@ class Call:
             raise
         attempt.reach(Point.AFTER_RECEIPT, self._declared.name)
 
-    def raised(self, send: Send, error: BaseException) -> bool:
+    def raised(self, send: SendPermit, error: BaseException) -> bool:
         """Whether the effect is known not to have happened."""
         attempt, effect_id, told = (
             self._attempt,
@@ -187,7 +187,7 @@ class Call:
             brief(f"{type(error).__name__}: {error}".removesuffix(": ")),
         )
         # LangGraph runs a node again after an interrupt, so what comes before one must be repeatable.
-        if isinstance(error, NotDone | GraphInterrupt | ParentCommand | Obstacle):
+        if isinstance(error, NotDone | GraphInterrupt | ParentCommand | Blocked):
             note = str(error) if isinstance(error, NotDone) else "It stopped to ask or to hand over."
             attempt.write(lambda session: ledger.mark_not_done(session, effect_id, send.number, note))
             return True
@@ -195,9 +195,11 @@ class Call:
         return False
 
     def halt_for_reconciling(self) -> None:
-        self._scope.halt(Wait(0, f"{self._declared.name} was cancelled part-way. Finding out what happened"))
+        self._scope.halt(
+            Backoff(0, f"{self._declared.name} was cancelled part-way. Finding out what happened")
+        )
 
-    def _look(self, session: Session) -> Entry | None:
+    def _look(self, session: Session) -> EffectRecord | None:
         effect_id = self._intent.id
         entry = ledger.find(session, effect_id)
         if entry is None:
@@ -208,7 +210,7 @@ class Call:
             ledger.doubt(session, effect_id, entry.sends, self._attempt.clock())
         return ledger.find(session, effect_id)
 
-    def _earlier_outcome(self, entry: Entry) -> Done | None:
+    def _earlier_outcome(self, entry: EffectRecord) -> Done | None:
         """None if the effect may be sent."""
         if entry.compensated_at is not None:
             raise NotDone(
@@ -220,8 +222,10 @@ class Call:
             return Done(self._receipt(entry.receipt))
         if entry.phase is Phase.SENT:
             if entry.doubted_at is None:
-                raise Wait(1, f"{entry.name} is being sent under the same key by another task. Looking again")
-            return reconcile(self._attempt, self._declared, entry)
+                raise Backoff(
+                    1, f"{entry.name} is being sent under the same key by another task. Looking again"
+                )
+            return look_up(self._attempt, self._declared, entry)
         if entry.survived and entry.ordinal is not None:
             # The task caught this failure and went on to other effects, perhaps to try the same again.
             raise NotDone(entry.note)
@@ -235,7 +239,7 @@ class Call:
                 f"{self._declared.name} is done, but its receipt cannot be read: {error}."
             ) from None
 
-    def _begin(self, seen: Entry | None, grant: Grant | None) -> Send | None:
+    def _begin(self, seen: EffectRecord | None, grant: Grant | None) -> SendPermit | None:
         attempt, intent, nonce = self._attempt, self._intent, uuid.uuid4().hex
         edits = grant.edits if grant else {}
         if attempt.ended:
@@ -267,13 +271,13 @@ class Call:
         if not attempt.write(begin):
             return None
         attempt.reach(Point.AFTER_INTENT, intent.name)
-        return Send(intent.key, (seen.sends if seen else 0) + 1, edits, checked_at)
+        return SendPermit(intent.key, (seen.sends if seen else 0) + 1, edits, checked_at)
 
 
 def perform(call: Call, function: Callable[[dict[str, Any]], Any]) -> Any:
     """`function` takes the approver's edits, and makes the real call."""
     with call.under_way():
-        while isinstance(step := call.next(), Send):
+        while isinstance(step := call.next(), SendPermit):
             call.last_check(step)
             try:
                 with call.sending(step):
@@ -289,7 +293,7 @@ def perform(call: Call, function: Callable[[dict[str, Any]], Any]) -> Any:
 
 async def aperform(call: Call, function: Callable[[dict[str, Any]], Awaitable[Any]]) -> Any:
     with call.under_way():
-        while isinstance(step := await _next(call), Send):
+        while isinstance(step := await _next(call), SendPermit):
             call.last_check(step)
             try:
                 with call.sending(step):
@@ -310,14 +314,14 @@ async def aperform(call: Call, function: Callable[[dict[str, Any]], Awaitable[An
         return step.receipt
 
 
-async def _next(call: Call) -> Done | Send:
+async def _next(call: Call) -> Done | SendPermit:
     pending = _step(call, call.next)
     try:
         return await _outcome(call, pending)
     except asyncio.CancelledError:
 
         def withdraw() -> None:
-            if isinstance(step := pending.result(), Send):
+            if isinstance(step := pending.result(), SendPermit):
                 call.raised(step, NotDone("It was cancelled before it was sent."))
 
         _step(call, withdraw)

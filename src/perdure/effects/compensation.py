@@ -6,16 +6,16 @@ from typing import Any
 
 from perdure.core.codec.decoding import decode
 from perdure.core.codec.digest import digest
-from perdure.core.task_exits import Halt
+from perdure.core.task_exits import TaskExit
 from perdure.effects import registry
 from perdure.effects.decorator import effect
 from perdure.storage.database import Session
 from perdure.storage.tables import ledger
-from perdure.storage.tables.ledger import Entry, Phase
+from perdure.storage.tables.ledger import EffectRecord, Phase
 from perdure.tasks.context import Attempt, Here, Scope, being, drain
 
 
-def to_undo(session: Session, attempt: Attempt) -> tuple[list[Entry], list[Entry]]:
+def to_undo(session: Session, attempt: Attempt) -> tuple[list[EffectRecord], list[EffectRecord]]:
     """The thread's standing effects, latest first: those that declare a compensation, and the rest."""
     done = ledger.sent_by(session, attempt.thread.id, Phase.DONE, undoing=False)
     standing = [entry for entry in done if entry.compensated_at is None]
@@ -26,7 +26,7 @@ def to_undo(session: Session, attempt: Attempt) -> tuple[list[Entry], list[Entry
     )
 
 
-async def undo(attempt: Attempt, entry: Entry) -> None:
+async def undo(attempt: Attempt, entry: EffectRecord) -> None:
     """Raises a `Halt` if it must wait or ask, and whatever else the compensation raises."""
     declared = registry.find(attempt, entry)
     assert declared is not None and declared.compensate is not None and entry.receipt is not None
@@ -43,7 +43,7 @@ async def undo(attempt: Attempt, entry: Entry) -> None:
                 await function(receipt, **arguments)
             else:
                 await asyncio.to_thread(function, receipt, **arguments)
-    except (Exception, Halt):
+    except (Exception, TaskExit):
         if not scope.halted:
             raise
     await drain(scope.in_flight)

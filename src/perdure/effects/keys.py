@@ -12,11 +12,11 @@ from perdure.core.codec.decoding import decode
 from perdure.core.codec.digest import digest
 from perdure.core.errors import NotDone
 from perdure.core.messages import BLOCK_PREFIX
-from perdure.core.task_exits import Hold
+from perdure.core.task_exits import AwaitAnswer
 from perdure.core.text import brief, jsonable, readable
 from perdure.core.types.declaration import Declaration, Done
 from perdure.storage.tables import ledger
-from perdure.storage.tables.ledger import Entry, Intent
+from perdure.storage.tables.ledger import EffectRecord, Intent
 from perdure.tasks.context import Scope
 from perdure.threads import answers, forks
 
@@ -66,7 +66,7 @@ class Matcher:
                 if isinstance(ruling, Done):
                     return ruling
 
-    def settle_business_conflict(self, other: Entry) -> Done:
+    def settle_business_conflict(self, other: EffectRecord) -> Done:
         """The key has been used with other arguments, here or in another thread."""
         self.scope.attempt.write(
             lambda session: ledger.use(session, self.scope.attempt.thread.id, other.id, self.scope.tasks)
@@ -78,21 +78,21 @@ class Matcher:
             raise NotDone(f"{other.name} was not sent: its key {other.key!r} is in use with other arguments.")
         return ruling
 
-    def _inherit(self) -> list[Entry]:
+    def _inherit(self) -> list[EffectRecord]:
         """In a fork that reuses receipts: the source's entry for this call, which now becomes this task's."""
         scope, name = self.scope, self.declared.name
         call = scope.place, scope.counts[f"effect {name}"], scope.node, scope.tasks
         taken = scope.attempt.write(
-            lambda s: forks.inherit(s, scope.attempt.thread.id, name, self.fingerprint, *call)
+            lambda s: forks.take_copied_receipt(s, scope.attempt.thread.id, name, self.fingerprint, *call)
         )
         scope.counts[f"effect {name}"] += len(taken)
         return taken
 
-    def _claim(self, entry: Entry) -> None:
+    def _claim(self, entry: EffectRecord) -> None:
         self.scope.unclaimed[entry.name].remove(entry)
         self.scope.lock.notify_all()
 
-    def _ruling(self, other: Entry) -> Done | bool | None:
+    def _ruling(self, other: EffectRecord) -> Done | bool | None:
         """None if nobody has ruled on the conflict, and False if it was ruled not done."""
         attempt, question = self.scope.attempt, self._question(other)
         ruled = attempt.write(lambda session: answers.winning_value(session, attempt.thread.id, question))
@@ -102,16 +102,16 @@ class Matcher:
             ruled["receipt"] if "receipt" in ruled or other.receipt is None else decode(other.receipt)
         )
 
-    def _question(self, other: Entry) -> str:
+    def _question(self, other: EffectRecord) -> str:
         return BLOCK_PREFIX + digest(self.scope.place, other.id, "conflict")
 
-    def _conflict(self, other: Entry) -> Hold:
+    def _conflict(self, other: EffectRecord) -> AwaitAnswer:
         why = (
             f"{other.name} was already sent with {brief(readable(other.arguments), 200)}, "
             f"and is now called with {brief(readable(self.arguments), 200)}."
         )
         asked = {"effect": other.id, "problem": "conflict", "why": why, "arguments": jsonable(self.arguments)}
-        return Hold(self._question(other), asked)
+        return AwaitAnswer(self._question(other), asked)
 
     def _intent(self, id: str, key: str, ordinal: int | None) -> Intent:
         declared, scope = self.declared, self.scope

@@ -4,17 +4,17 @@ from perdure.core.callbacks import call_back
 from perdure.core.codec.digest import digest
 from perdure.core.errors import BadValue, NotDone
 from perdure.core.messages import BLOCK_PREFIX
-from perdure.core.task_exits import Hold, Wait
+from perdure.core.task_exits import AwaitAnswer, Backoff
 from perdure.core.text import brief
 from perdure.core.types.declaration import Absent, Declaration, Done, Pending, Unknown
 from perdure.storage.tables import ledger
-from perdure.storage.tables.ledger import Entry, Receipt
+from perdure.storage.tables.ledger import EffectRecord, Receipt
 from perdure.tasks.context import Attempt
 
 LOOKUP_SECONDS = 60
 
 
-def reconcile(attempt: Attempt, declared: Declaration, entry: Entry) -> Done | None:
+def look_up(attempt: Attempt, declared: Declaration, entry: EffectRecord) -> Done | None:
     """None means that it is safe to send again. Raises a `Halt` while neither is known."""
     assert entry.doubted_at is not None
     # Measured before the lookup: only one that begins after the settle window can prove absence.
@@ -23,7 +23,7 @@ def reconcile(attempt: Attempt, declared: Declaration, entry: Entry) -> Done | N
         if entry.errors >= attempt.max_attempts:
             raise _block(entry, f"It raised on each of {entry.errors} sends.")
         if entry.errors and (early := _backoff(entry.errors) - waited) > 0:
-            raise Wait(early, f"{entry.name} raised {entry.note}. Sending it again with the same key")
+            raise Backoff(early, f"{entry.name} raised {entry.note}. Sending it again with the same key")
         return None
     if declared.lookup is None:
         raise _block(entry, "It has no lookup and is not idempotent.")
@@ -37,7 +37,7 @@ def reconcile(attempt: Attempt, declared: Declaration, entry: Entry) -> Done | N
             raise _block(
                 entry, f"Its lookup failed {errors} times, last with {brief(repr(error))}."
             ) from None
-        raise Wait(
+        raise Backoff(
             _backoff(errors), f"The lookup of {entry.name} raised {brief(repr(error))}. Asking again"
         ) from None
     if entry.lookup_errors:
@@ -57,11 +57,11 @@ def reconcile(attempt: Attempt, declared: Declaration, entry: Entry) -> Done | N
             return found
         case Pending() if waited < declared.deadline:
             seconds = min(max(waited / 4, 1), 60, declared.deadline - waited)
-            raise Wait(seconds, f"{entry.name} is pending at the service. Asking again")
+            raise Backoff(seconds, f"{entry.name} is pending at the service. Asking again")
         case Pending():
             raise _block(entry, f"It was still pending after {declared.deadline:g} s.")
         case Absent() if waited < declared.settle:
-            raise Wait(declared.settle - waited, f"{entry.name} is not at the service yet. Looking again")
+            raise Backoff(declared.settle - waited, f"{entry.name} is not at the service yet. Looking again")
         case Absent() if entry.errors >= attempt.max_attempts:
             note = f"{entry.name} raised on each of {entry.errors} sends, last with {entry.note}"
             attempt.write(lambda session: ledger.mark_not_done(session, entry.id, entry.sends, note))
@@ -79,7 +79,7 @@ def _backoff(errors: int) -> float:
     return min(2.0 ** min(errors - 1, 6), 60)
 
 
-def _block(entry: Entry, why: str) -> Hold:
+def _block(entry: EffectRecord, why: str) -> AwaitAnswer:
     told = f"Whether {entry.name} happened is not known. {(entry.note or '').rstrip('.')}. {why}"
     asked = {
         "effect": entry.id,
@@ -88,4 +88,4 @@ def _block(entry: Entry, why: str) -> Hold:
         "key": entry.key,
         "arguments": entry.arguments,
     }
-    return Hold(BLOCK_PREFIX + digest(entry.id, entry.sends), asked)
+    return AwaitAnswer(BLOCK_PREFIX + digest(entry.id, entry.sends), asked)

@@ -4,7 +4,7 @@ import importlib
 from contextlib import suppress
 
 from perdure.core.types.declaration import Declaration
-from perdure.storage.tables.ledger import Entry
+from perdure.storage.tables.ledger import EffectRecord
 from perdure.tasks.context import Attempt
 
 _declared: dict[tuple[str, str | None], Declaration] = {}
@@ -14,7 +14,7 @@ def register(declared: Declaration) -> None:
     _declared[declared.name, declared.origin] = declared
 
 
-def find(attempt: Attempt, entry: Entry) -> Declaration | None:
+def find(attempt: Attempt, entry: EffectRecord) -> Declaration | None:
     if entry.origin is None:
         node = entry.name
         for step in attempt.thread.renames:

@@ -5,19 +5,19 @@ from collections import Counter
 from contextlib import suppress
 
 from perdure.core.errors import NotDone
-from perdure.core.task_exits import Hold, Wait
+from perdure.core.task_exits import AwaitAnswer, Backoff
 from perdure.effects import registry
-from perdure.effects.lookup import reconcile
+from perdure.effects.lookup import look_up
 from perdure.storage.database import Session
 from perdure.storage.tables import ledger
-from perdure.storage.tables.ledger import Entry, Phase
+from perdure.storage.tables.ledger import EffectRecord, Phase
 from perdure.tasks.context import Attempt
 
 
-def settle(attempt: Attempt) -> Wait | None:
+def settle(attempt: Attempt) -> Backoff | None:
     """Blocks. Returns the wait after which to call it again, if a lookup could still tell more."""
 
-    def doubt(session: Session) -> list[Entry]:
+    def doubt(session: Session) -> list[EffectRecord]:
         for entry in ledger.sent_by(session, attempt.thread.id, Phase.SENT):
             ledger.adopt_late_receipt(session, entry.id)
             ledger.doubt(session, entry.id, entry.sends, attempt.clock())
@@ -26,9 +26,9 @@ def settle(attempt: Attempt) -> Wait | None:
     waits = []
     for entry in attempt.write(doubt):
         try:
-            with suppress(Hold, NotDone):
+            with suppress(AwaitAnswer, NotDone):
                 _look_up(attempt, entry)
-        except Wait as wait:
+        except Backoff as wait:
             waits.append(wait)
     return min(waits, key=lambda wait: wait.seconds, default=None)
 
@@ -45,12 +45,12 @@ def committed(session: Session, thread_id: str) -> str:
     return f"{told} Unknown: {names(unknown)}." if unknown else told.replace("is known to be", "was")
 
 
-def names(entries: list[Entry]) -> str:
+def names(entries: list[EffectRecord]) -> str:
     counts = Counter(entry.name for entry in reversed(entries))
     return ", ".join(name if count == 1 else f"{name} ({count} times)" for name, count in counts.items())
 
 
-def _look_up(attempt: Attempt, entry: Entry) -> None:
+def _look_up(attempt: Attempt, entry: EffectRecord) -> None:
     declared = registry.find(attempt, entry)
     if declared is None or declared.lookup is None:
         return
@@ -58,6 +58,6 @@ def _look_up(attempt: Attempt, entry: Entry) -> None:
     looking = dataclasses.replace(
         declared, idempotent=False, deadline=min(declared.deadline, max(declared.settle, 1))
     )
-    if reconcile(attempt, looking, entry) is None:
+    if look_up(attempt, looking, entry) is None:
         note = "Its lookup did not find it, and the thread was stopped."
         attempt.write(lambda session: ledger.mark_not_done(session, entry.id, entry.sends, note))

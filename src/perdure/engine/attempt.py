@@ -19,7 +19,7 @@ from perdure.engine.progress import Observer
 from perdure.engine.results import Changes
 from perdure.engine.state.snapshot import ReadAhead
 from perdure.engine.step import HALTED, Visit
-from perdure.storage.artifacts import Shelf
+from perdure.storage.artifacts import ArtifactStore
 from perdure.storage.database import Database, Session
 from perdure.storage.tables import budgets, replies, threads
 from perdure.storage.tables import timers as timer_table
@@ -27,10 +27,10 @@ from perdure.storage.tables.leases import WHOLE, Lease, Token
 from perdure.storage.tables.threads import Stage, Stop, ThreadRecord
 from perdure.tasks.context import Attempt, drain
 from perdure.tasks.crash_points import CrashHook
-from perdure.tasks.events import Courier
+from perdure.tasks.events import EventFlusher
 from perdure.tasks.meter import Meter
 from perdure.threads import timers
-from perdure.threads.authorizer import Authority
+from perdure.threads.authorizer import AuthorizerCaller
 
 logger = logging.getLogger("perdure")
 
@@ -69,16 +69,16 @@ class Stepper:
     graph: ServedGraph
     database: Database
     settings: Settings
-    authority: Authority
+    authority: AuthorizerCaller
     lookout: Lookout
-    courier: Courier
+    courier: EventFlusher
     observe: Observer
     crash: CrashHook
     _read_ahead: ReadAhead = field(default_factory=ReadAhead, init=False)
 
     @functools.cached_property
-    def _shelf(self) -> Shelf:
-        return Shelf(self.settings.artifacts, self.database.cipher)
+    def _shelf(self) -> ArtifactStore:
+        return ArtifactStore(self.settings.artifacts, self.database.cipher)
 
     @functools.cached_property
     def _pace(self) -> Pace | None:
@@ -114,7 +114,7 @@ class Stepper:
             """For a node it is one round trip to the database, so nothing in it waits for a row."""
             lease.claim(session, earlier.add if ahead else None)
             if work is None:
-                threads.note_run(session, execution.thread, run_id)
+                threads.note_workflow_run(session, execution.thread, run_id)
                 self._apply_limits(session, threads.get(session, execution.thread), clock_lead)
             threads.ask_for(session, execution.thread, found.append)
             meter.read(session)

@@ -10,7 +10,7 @@ from perdure.effects.approval import RejectedCall
 from perdure.engine.faults import causes
 from perdure.storage.database import Session
 from perdure.storage.tables import interrupts, ledger, notices
-from perdure.storage.tables.interrupts import Ask
+from perdure.storage.tables.interrupts import NewInterrupt
 from perdure.tasks.context import Attempt
 from perdure.threads import approvals, timers
 
@@ -29,11 +29,13 @@ class Changes:
     ) -> None:
         self.pending.append(lambda session: change(session, self.attempt.thread.id, *args, **kw))
 
-    def ask(self, checkpoint: str, task: str, position: int, asks: Sequence[Ask], version: str) -> None:
+    def ask(
+        self, checkpoint: str, task: str, position: int, asks: Sequence[NewInterrupt], version: str
+    ) -> None:
         def change(session: Session, thread_id: str) -> None:
-            new = interrupts.ask(session, thread_id, checkpoint, task, position, asks, version)
+            new = interrupts.replace_open(session, thread_id, checkpoint, task, position, asks, version)
             fallback = self.attempt.rules.timers.get(EVERY_QUESTION)
-            timers.announce(session, thread_id, new, fallback, self.attempt.clock(), self.notify)
+            timers.publish(session, thread_id, new, fallback, self.attempt.clock(), self.notify)
 
         self.add(change)
 

@@ -13,7 +13,7 @@ from langgraph.types import Interrupt, PregelTask
 from perdure.core.errors import Refused, Unavailable
 from perdure.core.messages import is_perdures_own
 from perdure.core.metrics import STEP_SECONDS
-from perdure.core.task_exits import Abort, Hold, Obstacle, Wait
+from perdure.core.task_exits import Abort, AwaitAnswer, Backoff, Blocked
 from perdure.engine import pregel
 from perdure.engine.pregel import Loop, TaskReport
 from perdure.engine.pregel.inputs import describe
@@ -21,7 +21,7 @@ from perdure.engine.pregel.saved_answers import Referee
 from perdure.engine.progress import Happened, Observer, Progress
 from perdure.engine.results import Changes
 from perdure.storage.tables import interrupts
-from perdure.storage.tables.interrupts import STALE, Ask, StepQuestions
+from perdure.storage.tables.interrupts import STALE, NewInterrupt, StepInterrupts
 from perdure.threads import answers, approvals
 
 
@@ -30,8 +30,8 @@ class Ending:
     """How a task ended. With nothing set, it has finished."""
 
     node: str | None
-    asks: Sequence[Ask] = ()
-    wait: Wait | None = None
+    asks: Sequence[NewInterrupt] = ()
+    wait: Backoff | None = None
     error: Exception | None = None
     governed: Sequence[BaseException] = ()
 
@@ -44,7 +44,7 @@ class TaskRunner:
     observe: Observer
 
     @property
-    def _asked(self) -> StepQuestions:
+    def _asked(self) -> StepInterrupts:
         return self.referee.asked
 
     async def run(self, tasks: Sequence[PregelTask]) -> list[Ending]:
@@ -54,7 +54,7 @@ class TaskRunner:
             async with limit:
                 try:
                     return await self._run(task)
-                except (Abort, Obstacle, Unavailable) as error:
+                except (Abort, Blocked, Unavailable) as error:
                     return error  # raised below, so that no sibling is left running unattended
 
         ended = [await limited(tasks[0])] if len(tasks) == 1 else await asyncio.gather(*map(limited, tasks))
@@ -93,11 +93,11 @@ class TaskRunner:
         self._tell(Happened.FAILED if ending.error else stopped, task)
         return dataclasses.replace(ending, asks=self._published(ending.asks))
 
-    def _still_unanswered(self, task: PregelTask) -> list[Ask]:
+    def _still_unanswered(self, task: PregelTask) -> list[NewInterrupt]:
         """The task's questions, if none has been answered. Running it would only ask them again."""
         unclosed, standing = self._asked.unclosed.get(task.id, []), self._asked.standing
         asks = self._asks(task, self.loop.asked(task))
-        if own := [Ask(id, task.name, None) for id in unclosed if is_perdures_own(id)]:
+        if own := [NewInterrupt(id, task.name, None) for id in unclosed if is_perdures_own(id)]:
             asks = [ask for ask in asks if ask.id in unclosed] + own
         are_as_recorded = all(ask.id in standing and standing[ask.id].version != STALE for ask in asks)
         return (
@@ -107,7 +107,7 @@ class TaskRunner:
     def _ending(self, task: PregelTask, report: TaskReport) -> Ending:
         node, halts = self.loop.name_of(task), report.effects.halts
         for trouble in (*halts, report.error):
-            if isinstance(trouble, Abort | Obstacle | Unavailable):
+            if isinstance(trouble, Abort | Blocked | Unavailable):
                 raise trouble
         if self.loop.is_finished(task):
             return Ending(node)
@@ -117,9 +117,15 @@ class TaskRunner:
         for ask in asks:
             self.referee.withdraw_if_outdated(ask.id, ask.value)
         sound = all(pregel.is_interrupt_id(ask.id) and ask.id not in self._asked.answers for ask in asks)
-        asks += [Ask(pause.id, pause.where, None) for pause in report.pauses]
-        asks += [Ask(halt.question_id, node, halt.value) for halt in halts if isinstance(halt, Hold)]
-        wait = min((halt for halt in halts if isinstance(halt, Wait)), key=lambda w: w.seconds, default=None)
+        asks += [NewInterrupt(pause.id, pause.where, None) for pause in report.pauses]
+        asks += [
+            NewInterrupt(halt.interrupt_id, node, halt.value)
+            for halt in halts
+            if isinstance(halt, AwaitAnswer)
+        ]
+        wait = min(
+            (halt for halt in halts if isinstance(halt, Backoff)), key=lambda w: w.seconds, default=None
+        )
         if sound and (asks or wait) and not report.unanswerable:
             return Ending(node, list({ask.id: ask for ask in asks}.values()), wait)
         problem = (
@@ -147,12 +153,13 @@ class TaskRunner:
                         approvals.void_unused, id, "The state was edited, and the action changed."
                     )
 
-    def _asks(self, task: PregelTask, interrupts: Sequence[Interrupt]) -> list[Ask]:
+    def _asks(self, task: PregelTask, interrupts: Sequence[Interrupt]) -> list[NewInterrupt]:
         return [
-            Ask(each.id, self.loop.name_of(task), each.value, each.response_schema) for each in interrupts
+            NewInterrupt(each.id, self.loop.name_of(task), each.value, each.response_schema)
+            for each in interrupts
         ]
 
-    def _published(self, asks: Sequence[Ask]) -> list[Ask]:
+    def _published(self, asks: Sequence[NewInterrupt]) -> list[NewInterrupt]:
         timers = self.changes.attempt.timers
         return [
             dataclasses.replace(ask, id=self._asked.public_id(ask.id), timers=timers.get(ask.id))

@@ -15,9 +15,9 @@ from langgraph.types import PregelTask
 
 from perdure.core.errors import Refused, Unavailable
 from perdure.core.messages import PAUSE_PREFIX, Advance, Kind, Outcome, Work, is_perdures_own
-from perdure.core.task_exits import Obstacle
+from perdure.core.task_exits import Blocked
 from perdure.core.text import brief
-from perdure.core.types.graph_version import Outline
+from perdure.core.types.graph_version import GraphVersion
 from perdure.engine import pregel, stop
 from perdure.engine.burst import Burst
 from perdure.engine.failures import explain
@@ -41,9 +41,9 @@ from perdure.storage.langgraph.checkpoints import Checkpoints
 from perdure.storage.langgraph.store import DatabaseStore
 from perdure.storage.tables import replies, threads
 from perdure.storage.tables import timers as timer_table
-from perdure.storage.tables.interrupts import Ask, StepQuestions
+from perdure.storage.tables.interrupts import NewInterrupt, StepInterrupts
 from perdure.storage.tables.threads import Stage, Stop
-from perdure.storage.tables.timers import Alarm, Bell
+from perdure.storage.tables.timers import Timer, TimerKind
 from perdure.tasks.artifacts import first_missing
 from perdure.tasks.context import Attempt, here
 from perdure.tasks.crash_points import Point
@@ -67,7 +67,7 @@ class Visit:
         self._graph, self._request, self._changes, self._observe = graph, request, changes, observe
         self._attempt: Attempt = changes.attempt
         self._database, self._thread = self._attempt.database, self._attempt.thread
-        self._referee = Referee(StepQuestions(), "")
+        self._referee = Referee(StepInterrupts(), "")
         self._node = request.work.node if request.work else None
         self._burst, self._ahead, self._moved = burst, ahead, False
         self.has_closed_a_step = False
@@ -117,7 +117,7 @@ class Visit:
                 self._thread.id, loaded.options, DatabaseStore(self._database)
             ) as graph:
                 return await self._enter(loaded, graph)
-        except Obstacle as obstacle:
+        except Blocked as obstacle:
             return self._block(str(obstacle))
         except Unavailable:
             raise
@@ -188,17 +188,17 @@ class Visit:
                 loop, graph, carrier, teller, loaded.updates
             )
 
-    async def _admit(self, loaded: Loaded, outline: Outline, *, look_for_artifacts: bool) -> None:
+    async def _admit(self, loaded: Loaded, outline: GraphVersion, *, look_for_artifacts: bool) -> None:
         """Take the thread on under this version of the graph, or raise `Obstacle`."""
         thread, saved = self._thread, loaded.saved
         if thread.obstacle and thread.obstacle_version == outline.version:
-            raise Obstacle(thread.obstacle)
+            raise Blocked(thread.obstacle)
         if (
             saved
             and look_for_artifacts
             and (missing := first_missing(self._attempt.shelf, saved.checkpoint["channel_values"]))
         ):
-            raise Obstacle(missing)
+            raise Blocked(missing)
 
         def admit(session: Session) -> None:
             threads.admit(session, thread.execution, loaded.checkpoint)
@@ -240,7 +240,7 @@ class Visit:
                     return AT_REST
             if pause := loop.pause():
                 self._changes.ask(
-                    loop.checkpoint, "", 0, [Ask(pause.id, pause.where, None)], self._referee.version
+                    loop.checkpoint, "", 0, [NewInterrupt(pause.id, pause.where, None)], self._referee.version
                 )
                 return Outcome(kind=Kind.STOPPED, awaiting=(pause.id,))
             loop.require_steps_left()
@@ -261,7 +261,7 @@ class Visit:
             carrier.hand_on()
             await loop.saved()
             self._moved, self._reached, self._node = self._latest is not None, None, None
-            self._referee.asked, self.has_closed_a_step = StepQuestions(), True
+            self._referee.asked, self.has_closed_a_step = StepInterrupts(), True
             self._attempt.narrator.begin_step()
             self._checkpoint = loop.checkpoint
             self._attempt.tool_replies.clear()
@@ -297,11 +297,11 @@ class Visit:
         """Another worker may have code that fits, so the thread looks again, ever more seldom."""
         thread, version = self._thread, self._referee.version
         delay = min(max(2 * (time.time() - thread.updated_at), 10), 3600) if thread.obstacle else 10
-        alarm = Alarm(timer_table.THREAD, Bell.LOOK_AGAIN, self._attempt.clock() + delay)
+        alarm = Timer(timer_table.THREAD, TimerKind.LOOK_AGAIN, self._attempt.clock() + delay)
         self._changes.add(
             lambda s, _: threads.change(s, thread.execution, obstacle=obstacle, obstacle_version=version)
         )
-        self._changes.add(timer_table.clear, timer_table.THREAD, Bell.LOOK_AGAIN)
+        self._changes.add(timer_table.clear, timer_table.THREAD, TimerKind.LOOK_AGAIN)
         self._changes.add(timer_table.add, alarm)
         return HALTED if self._request.work else AT_REST
 

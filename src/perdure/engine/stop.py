@@ -3,7 +3,7 @@
 import asyncio
 
 from perdure.core.messages import Kind, Outcome, Work
-from perdure.core.task_exits import Hold, Wait
+from perdure.core.task_exits import AwaitAnswer, Backoff
 from perdure.core.text import brief
 from perdure.effects import settling
 from perdure.effects.compensation import to_undo, undo
@@ -12,8 +12,8 @@ from perdure.engine.results import Changes
 from perdure.engine.runner import Ending
 from perdure.storage.database import Session
 from perdure.storage.tables import interrupts, ledger, threads
-from perdure.storage.tables.interrupts import Ask
-from perdure.storage.tables.ledger import Entry, Phase
+from perdure.storage.tables.interrupts import NewInterrupt
+from perdure.storage.tables.ledger import EffectRecord, Phase
 from perdure.storage.tables.threads import Stop
 from perdure.tasks.context import Attempt
 
@@ -45,13 +45,15 @@ async def compensate(
     return await attempt.awrite(lambda session: _next(session, attempt))
 
 
-async def _undo(attempt: Attempt, entry: Entry, node: str, changes: Changes) -> Ending | None:
+async def _undo(attempt: Attempt, entry: EffectRecord, node: str, changes: Changes) -> Ending | None:
     try:
         await undo(attempt, entry)
-    except Wait as wait:
+    except Backoff as wait:
         return Ending(node, wait=wait)
-    except Hold as hold:
-        asks = [Ask(hold.question_id, node, hold.value, timers=attempt.timers.get(hold.question_id))]
+    except AwaitAnswer as hold:
+        asks = [
+            NewInterrupt(hold.interrupt_id, node, hold.value, timers=attempt.timers.get(hold.interrupt_id))
+        ]
         changes.ask("", entry.id, 0, asks, "")
         return Ending(node, asks)
     except Exception as error:
@@ -61,7 +63,7 @@ async def _undo(attempt: Attempt, entry: Entry, node: str, changes: Changes) -> 
     return None
 
 
-def _mark_undone(session: Session, thread_id: str, entry: Entry) -> None:
+def _mark_undone(session: Session, thread_id: str, entry: EffectRecord) -> None:
     ledger.mark_compensated(session, entry.id)
     interrupts.close_all_but(session, thread_id, ())
 

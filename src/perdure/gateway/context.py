@@ -11,7 +11,7 @@ from perdure.client import Client, Thread
 from perdure.control.backend import Backend
 from perdure.core.errors import Unknown
 from perdure.core.settings import Settings
-from perdure.core.validation import Request as Start
+from perdure.core.validation import StartRequest as Start
 from perdure.core.validation import checked_name
 from perdure.gateway.auth import callers
 from perdure.gateway.auth.callers import Caller

@@ -11,7 +11,7 @@ from perdure.core.messages import BUDGET_PREFIX, WAIT_PREFIX
 from perdure.core.types.replay import Change, Step
 from perdure.replay.events import Event
 from perdure.replay.record import Record
-from perdure.storage.langgraph.records import Saved
+from perdure.storage.langgraph.records import StoredCheckpoint
 from perdure.threads.history import Timeline, awaited, is_input, tasks_from
 
 
@@ -19,15 +19,15 @@ from perdure.threads.history import Timeline, awaited, is_input, tasks_from
 class Row:
     """A step from `parent` to `child`. The first has no parent, and one that is not over has no child."""
 
-    parent: Saved | None
-    child: Saved | None
-    top: Saved | None
+    parent: StoredCheckpoint | None
+    child: StoredCheckpoint | None
+    top: StoredCheckpoint | None
     """Where the top graph's step began."""
     events: list[Event] = field(default_factory=list)
     contradiction: str | None = None
 
     @property
-    def saved(self) -> Saved:
+    def saved(self) -> StoredCheckpoint:
         saved = self.child or self.parent
         assert saved is not None
         return saved

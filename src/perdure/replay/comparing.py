@@ -28,7 +28,7 @@ from perdure.replay.rebuilding import CheckpointReplay, Differs
 from perdure.replay.record import Record
 from perdure.replay.scratch import ScratchCheckpoints, ScratchShelf, ScratchStore
 from perdure.replay.stage import Stage
-from perdure.storage.artifacts import Shelf
+from perdure.storage.artifacts import ArtifactStore
 from perdure.tasks.store import ConfinedStore
 from perdure.threads.history import Timeline
 from perdure.workflows import PerdureThread
@@ -42,7 +42,7 @@ async def compare(
     record: Record,
     served: ServedGraph,
     store: BaseStore | None,
-    shelf: Shelf,
+    shelf: ArtifactStore,
     *,
     execute: bool,
     workflow: type = PerdureThread,
@@ -109,7 +109,12 @@ async def compare(
 
 
 def _stage(
-    record: Record, served: ServedGraph, graph: Graph, options: Options, store: BaseStore | None, shelf: Shelf
+    record: Record,
+    served: ServedGraph,
+    graph: Graph,
+    options: Options,
+    store: BaseStore | None,
+    shelf: ArtifactStore,
 ) -> Stage:
     return Stage(
         record=record,

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from perdure.core.task_exits import Obstacle
+from perdure.core.task_exits import Blocked
 from perdure.core.text import brief, readable
 from perdure.engine import pregel
 from perdure.engine.pregel import TaskReport
@@ -11,7 +11,7 @@ from perdure.engine.pregel.saved_answers import Referee
 from perdure.replay.rehearsal import questions_at
 from perdure.replay.scratch import restored
 from perdure.replay.stage import Stage
-from perdure.storage.langgraph.records import TURN, Saved
+from perdure.storage.langgraph.records import TURN, StoredCheckpoint
 
 
 class Executor:
@@ -20,7 +20,7 @@ class Executor:
         self._untracked: dict[str, Any] = {}
         self.nodes_run = 0
 
-    async def run(self, parent: Saved, child: Saved) -> dict[str, str]:
+    async def run(self, parent: StoredCheckpoint, child: StoredCheckpoint) -> dict[str, str]:
         """What went wrong, by task id. The outputs are left in the scratch copy."""
         stage, asked = self._stage, questions_at(self._stage.record, parent.id)
         stage.saver.rewind(parent.id)
@@ -56,7 +56,7 @@ class Executor:
 
 def _trouble(report: TaskReport) -> str | None:
     for halt in report.effects.halts:
-        return halt.problem if isinstance(halt, Obstacle) else "It waits for something that the record lacks."
+        return halt.problem if isinstance(halt, Blocked) else "It waits for something that the record lacks."
     if report.error:
         return f"It raises {describe(report.error)}"
     if report.interrupts:

@@ -12,16 +12,16 @@ from perdure.core.codec import views
 from perdure.core.codec.encoding import encode
 from perdure.core.errors import BadValue
 from perdure.core.renames import BRANCH
-from perdure.core.task_exits import Halt
-from perdure.core.types.graph_version import Outline
+from perdure.core.task_exits import TaskExit
+from perdure.core.types.graph_version import GraphVersion
 from perdure.core.types.replay import Change
 from perdure.engine import pregel
 from perdure.engine.pregel.inputs import Graph, describe
-from perdure.engine.versions.code_hash import Signature
+from perdure.engine.versions.code_hash import CodeHash
 from perdure.replay.executing import Executor
 from perdure.replay.scratch import restored
 from perdure.replay.stage import Stage
-from perdure.storage.langgraph.records import CONTROL, Saved
+from perdure.storage.langgraph.records import CONTROL, StoredCheckpoint
 from perdure.tasks.context import Here, Scope, being
 from perdure.threads.diffs import differences
 from perdure.threads.history import SENDS, START, Timeline, awaited, is_input, is_state, tasks_from
@@ -39,7 +39,7 @@ class Differs(Exception):
 @dataclass(frozen=True)
 class _Line:
     rebuilder: pregel.Rebuilder
-    outline: Outline | None
+    outline: GraphVersion | None
     """As recorded."""
 
 
@@ -59,7 +59,9 @@ class CheckpointReplay:
     def nodes_run(self) -> int:
         return self._executor.nodes_run if self._executor else 0
 
-    async def check(self, parent: Saved | None, child: Saved | None, top: Saved | None) -> str | None:
+    async def check(
+        self, parent: StoredCheckpoint | None, child: StoredCheckpoint | None, top: StoredCheckpoint | None
+    ) -> str | None:
         """The step from `parent` to `child`, within the top graph's step from `top`. Raises `Differs`.
 
         Returns a note if some of it could not be checked.
@@ -85,7 +87,9 @@ class CheckpointReplay:
         except Exception as error:
             raise Differs(f"Taking the step again raises {describe(error)}") from error
 
-    async def _step(self, line: _Line, parent: Saved, child: Saved | None, top: Saved) -> str | None:
+    async def _step(
+        self, line: _Line, parent: StoredCheckpoint, child: StoredCheckpoint | None, top: StoredCheckpoint
+    ) -> str | None:
         rebuilder, loaded = line.rebuilder, restored(self._stage.record.thread, parent)
         tasks = rebuilder.open(loaded, child.id if child else None, (child or parent).metadata)
         if child and is_input(child):
@@ -129,7 +133,7 @@ class CheckpointReplay:
             raise Differs("Its parent and the recorded writes lead to other tasks.", diff)
         return note
 
-    def _require_result(self, rebuilder: pregel.Rebuilder, last: Saved) -> None:
+    def _require_result(self, rebuilder: pregel.Rebuilder, last: StoredCheckpoint) -> None:
         result = self._stage.record.result
         if last.namespace or result is None or pregel.untracked_fields(rebuilder.graph):
             return
@@ -141,7 +145,9 @@ class CheckpointReplay:
         ):
             raise Differs("The last checkpoint does not give the thread's result.", diff)
 
-    async def _execute(self, parent: Saved, top: Saved, tasks: Mapping[str, Any]) -> None:
+    async def _execute(
+        self, parent: StoredCheckpoint, top: StoredCheckpoint, tasks: Mapping[str, Any]
+    ) -> None:
         assert self._executor is not None
         if top.id < (self._stage.record.forked_at or ""):
             return  # its answers and receipts are with the thread that this one was forked from
@@ -166,7 +172,7 @@ class CheckpointReplay:
                 raise Differs(f"Run again, the node {name!r} writes something else.", diff)
 
     async def _route(
-        self, line: _Line, parent: Saved, tasks: Mapping[str, Any], outputs: Mapping[str, Any]
+        self, line: _Line, parent: StoredCheckpoint, tasks: Mapping[str, Any], outputs: Mapping[str, Any]
     ) -> None:
         graph = line.rebuilder.graph
         if not hasattr(graph, "builder") or pregel.untracked_fields(graph):
@@ -181,7 +187,7 @@ class CheckpointReplay:
                     routed = await line.rebuilder.route(
                         task, [write for write in writes if is_state(write[0])]
                     )
-            except (GraphBubbleUp, Halt):
+            except (GraphBubbleUp, TaskExit):
                 continue  # the router asks, or has an effect of its own
             self.counts["routed"] += 1
             then, now = (
@@ -200,7 +206,7 @@ class CheckpointReplay:
         """A `Command(goto=...)` and a router's choice look alike in the record."""
         node = line.rebuilder.graph.nodes[name]
         if id(node) not in self._may_jump:
-            code, was = Signature(node.bound), line.outline.nodes.get(name) if line.outline else None
+            code, was = CodeHash(node.bound), line.outline.nodes.get(name) if line.outline else None
             is_the_users = (
                 code.has_own_code and type(node.bound).__name__ == "RunnableCallable" and not node.subgraphs
             )
@@ -208,7 +214,7 @@ class CheckpointReplay:
             self._may_jump[id(node)] = bool(may_be_its_own) or (was is not None and was.next == [])
         return self._may_jump[id(node)]
 
-    def _line(self, saved: Saved) -> _Line | None:
+    def _line(self, saved: StoredCheckpoint) -> _Line | None:
         if saved.namespace not in self._lines:
             stage, (graph, outline) = self._stage, self._find(saved)
             context = pregel.coerce_context(stage.graph, stage.context)
@@ -220,7 +226,7 @@ class CheckpointReplay:
             self._lines[saved.namespace] = _Line(rebuilder, outline) if rebuilder else None
         return self._lines[saved.namespace]
 
-    def _find(self, saved: Saved) -> tuple[Graph | None, Outline | None]:
+    def _find(self, saved: StoredCheckpoint) -> tuple[Graph | None, GraphVersion | None]:
         graph: Any = self._stage.graph
         outline = self._stage.record.outline
         for name in (part.partition(":")[0] for part in saved.namespace.split("|") if part):
@@ -242,7 +248,9 @@ class CheckpointReplay:
         )
 
 
-def _require_same_tasks(graph: Graph, parent: Saved, child: Saved | None, tasks: Mapping[str, Any]) -> None:
+def _require_same_tasks(
+    graph: Graph, parent: StoredCheckpoint, child: StoredCheckpoint | None, tasks: Mapping[str, Any]
+) -> None:
     ran = {id: name for id, name in tasks_from(parent).items() if not name.startswith("(")}
     recorded, derived = sorted(ran.values()), sorted(task.name for task in tasks.values())
     if child is None:  # not all of its tasks need have run
@@ -258,7 +266,9 @@ def _require_same_tasks(graph: Graph, parent: Saved, child: Saved | None, tasks:
     raise Differs("Its tasks have other ids: their joins, or the checkpoint, have changed.")
 
 
-def _require_same(child: Saved, made: Mapping[str, bytes], names: Sequence[str], problem: str) -> None:
+def _require_same(
+    child: StoredCheckpoint, made: Mapping[str, bytes], names: Sequence[str], problem: str
+) -> None:
     differing = [
         name for name in names if name not in child.edited and made.get(name) != child.values.get(name)
     ]

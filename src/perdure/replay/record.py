@@ -17,11 +17,11 @@ from perdure.core.codec.digest import digest
 from perdure.core.errors import Refused
 from perdure.core.text import brief
 from perdure.core.types import graph_version
-from perdure.core.types.graph_version import Outline
+from perdure.core.types.graph_version import GraphVersion
 from perdure.core.types.status import State
 from perdure.storage.database import Session
 from perdure.storage.langgraph import records
-from perdure.storage.langgraph.records import Saved, Stored
+from perdure.storage.langgraph.records import Stored, StoredCheckpoint
 from perdure.storage.tables import requests as request_table
 from perdure.storage.tables import threads
 
@@ -73,8 +73,8 @@ class Record(Stored):
     fork_salt: str | None
     forked_at: str | None
     floor: str | None
-    outline: Outline | None
-    checkpoints: list[Saved]
+    outline: GraphVersion | None
+    checkpoints: list[StoredCheckpoint]
     questions: list[Asked]
     effects: list[Called]
     callbacks: dict[str, tuple[bytes, str | None]]

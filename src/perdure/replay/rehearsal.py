@@ -9,14 +9,14 @@ from typing import Any, TypeVar, cast
 from perdure.core.codec.decoding import decode
 from perdure.core.codec.digest import digest
 from perdure.core.errors import NotDone, Rejected
-from perdure.core.task_exits import Obstacle
+from perdure.core.task_exits import Blocked
 from perdure.core.text import brief, readable
 from perdure.core.types.declaration import Declaration, Done
 from perdure.core.types.rules import Rules
 from perdure.replay.record import Called, Record
-from perdure.storage.artifacts import Shelf
+from perdure.storage.artifacts import ArtifactStore
 from perdure.storage.database import Session
-from perdure.storage.tables.interrupts import Question, StepQuestions, langgraph_id
+from perdure.storage.tables.interrupts import InterruptRecord, StepInterrupts, langgraph_id
 from perdure.tasks.context import Attempt, Scope
 from perdure.tasks.meter import Meter
 
@@ -40,7 +40,7 @@ class _NoDatabase:
 
 
 class Rehearsal(Attempt):
-    def __init__(self, record: Record, turn: int, rules: Rules, shelf: Shelf) -> None:
+    def __init__(self, record: Record, turn: int, rules: Rules, shelf: ArtifactStore) -> None:
         unused: Any = None
         thread: Any = _Thread(record.thread, record.graph, turn, record.fork_salt, record.renames)
         super().__init__(
@@ -84,7 +84,7 @@ class Rehearsal(Attempt):
         if entry and entry.state == "not_done":
             raise NotDone(entry.note)
         scope.require_allowed(declared.name)
-        raise Obstacle(f"It calls {declared.name} with {brief(readable(arguments))}, which has no receipt.")
+        raise Blocked(f"It calls {declared.name} with {brief(readable(arguments))}, which has no receipt.")
 
     def _entry(self, declared: Declaration, scope: Scope, key: str | None, fingerprint: str) -> Called | None:
         same = [each for each in self._record.effects if each.fingerprint == fingerprint]
@@ -96,13 +96,13 @@ class Rehearsal(Attempt):
         )
 
 
-def questions_at(record: Record, checkpoint: str) -> StepQuestions:
-    step = StepQuestions()
+def questions_at(record: Record, checkpoint: str) -> StepInterrupts:
+    step = StepInterrupts()
     for asked in record.questions:
         if asked.checkpoint == checkpoint and not asked.withdrawn and asked.answer is not None:
             id = langgraph_id(asked.id)
             step.answers[id] = decode(asked.answer)
-            step.standing[id] = Question(
+            step.standing[id] = InterruptRecord(
                 id, asked.node, b"", asked.value_json, None, "", True, None, None, None
             )
     return step

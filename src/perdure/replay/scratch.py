@@ -14,12 +14,12 @@ from langgraph.store.memory import InMemoryStore
 from perdure.core.codec.decoding import decode
 from perdure.core.codec.encoding import encode
 from perdure.core.errors import BadValue
-from perdure.storage.artifacts import Shelf
+from perdure.storage.artifacts import ArtifactStore
 from perdure.storage.langgraph.checkpoints import Checkpoints
-from perdure.storage.langgraph.records import CONTROL, Saved
+from perdure.storage.langgraph.records import CONTROL, StoredCheckpoint
 
 
-def restored(thread_id: str, saved: Saved, *, with_writes: bool = True) -> CheckpointTuple:
+def restored(thread_id: str, saved: StoredCheckpoint, *, with_writes: bool = True) -> CheckpointTuple:
     """Raises `BadValue` if any of it cannot be read."""
 
     def address(id: str) -> RunnableConfig:
@@ -48,18 +48,18 @@ def restored(thread_id: str, saved: Saved, *, with_writes: bool = True) -> Check
 class ScratchCheckpoints(Checkpoints):
     """The record as it stood when one step began."""
 
-    def __init__(self, thread_id: str, record: Sequence[Saved]) -> None:
+    def __init__(self, thread_id: str, record: Sequence[StoredCheckpoint]) -> None:
         self._thread_id, self._preloaded = thread_id, []
         self._by_id = {each.id: each for each in record}
         self._ids = {(each.namespace, each.step): each.id for each in record}
-        self._lines: defaultdict[str, list[Saved]] = defaultdict(list)
+        self._lines: defaultdict[str, list[StoredCheckpoint]] = defaultdict(list)
         for each in record:
             self._lines[each.namespace].append(each)
         self.rewind("")
 
     def rewind(self, to: str) -> None:
         self._now = to
-        self._made: dict[str, Saved] = {}
+        self._made: dict[str, StoredCheckpoint] = {}
         self.written: defaultdict[str, dict[str, list[tuple[str, bytes]]]] = defaultdict(dict)
         """Tasks' outputs, by checkpoint and task."""
 
@@ -105,7 +105,7 @@ class ScratchCheckpoints(Checkpoints):
         self, config: RunnableConfig, checkpoint: Checkpoint, metadata: Any, new_versions: Any
     ) -> RunnableConfig:
         where = config["configurable"]
-        self._made[checkpoint["id"]] = Saved(
+        self._made[checkpoint["id"]] = StoredCheckpoint(
             namespace=where.get("checkpoint_ns", ""),
             id=checkpoint["id"],
             parent=where.get("checkpoint_id"),
@@ -176,8 +176,8 @@ def _quiet(op: Op) -> Op:
 
 
 @dataclass(frozen=True)
-class ScratchShelf(Shelf):
-    real: Shelf
+class ScratchShelf(ArtifactStore):
+    real: ArtifactStore
 
     def find(self, owner: str, sha256: str) -> Path | None:
         return super().find(owner, sha256) or self.real.find(owner, sha256)

@@ -11,7 +11,7 @@ from perdure.engine.pregel.inputs import Graph
 from perdure.replay.record import Record
 from perdure.replay.rehearsal import Rehearsal
 from perdure.replay.scratch import ScratchCheckpoints
-from perdure.storage.artifacts import Shelf
+from perdure.storage.artifacts import ArtifactStore
 
 
 @dataclass
@@ -23,7 +23,7 @@ class Stage:
     context: Any
     saver: ScratchCheckpoints
     store: BaseStore
-    shelf: Shelf
+    shelf: ArtifactStore
     attempts: dict[int, Rehearsal] = field(default_factory=dict)
 
     def attempt(self, turn: int) -> Rehearsal:

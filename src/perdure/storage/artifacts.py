@@ -26,7 +26,7 @@ def owner_for(thread_id: str) -> str:
 
 
 @dataclass(frozen=True)
-class Shelf:
+class ArtifactStore:
     folder: Path
     cipher: Cipher
 

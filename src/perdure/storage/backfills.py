@@ -20,7 +20,7 @@ def _begin_logs(session: Session) -> None:
             if question.id.startswith(APPROVAL_PREFIX):
                 audience = audiences.of_policy(json.loads(question.value_json)["policy"])
                 interrupts.change(session, row["id"], question.id, audience=audience)
-            interrupts.tell(session, row["id"], question.id)
+            interrupts.emit(session, row["id"], question.id)
         status = {name: row[name] for name in ("state", "reason", "turn")}
         ids = [] if row["state"] in ENDED else [question.id for question in asked]
         events.add(session, row["id"], events.STATUS, **status, questions=ids)

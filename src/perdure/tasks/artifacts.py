@@ -16,12 +16,12 @@ from pydantic import BaseModel
 from perdure.core.codec.cipher import cipher_for
 from perdure.core.errors import BadValue, Refused
 from perdure.core.settings import load_settings
-from perdure.core.task_exits import Obstacle
+from perdure.core.task_exits import Blocked
 from perdure.core.text import brief
-from perdure.storage.artifacts import UNOWNED, Shelf, owner_for
+from perdure.storage.artifacts import UNOWNED, ArtifactStore, owner_for
 from perdure.tasks.context import here
 
-_in_use: list[Shelf] = []
+_in_use: list[ArtifactStore] = []
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -66,10 +66,10 @@ class Artifact:
             yield from shelf.chunks(path)
         except BadValue as error:
             if scope := here().scope:
-                raise scope.halt(Obstacle(self._trouble(shelf, str(error)))) from None
+                raise scope.halt(Blocked(self._trouble(shelf, str(error)))) from None
             raise BadValue(self._trouble(shelf, str(error))) from None
 
-    def _trouble(self, shelf: Shelf, problem: str) -> str:
+    def _trouble(self, shelf: ArtifactStore, problem: str) -> str:
         path = shelf.folder / self.owner / self.sha256
         return f"The artifact {brief(self.name, 80)!r} cannot be read. {problem} Restore {brief(str(path))}."
 
@@ -77,7 +77,7 @@ class Artifact:
 Artifact.__module__ = "perdure"  # stored state names the class, so it goes by its public name
 
 
-def first_missing(shelf: Shelf, value: Any) -> str | None:
+def first_missing(shelf: ArtifactStore, value: Any) -> str | None:
     """What is wrong, if `value` refers at any depth to an artifact that is gone."""
     if isinstance(value, Artifact):
         return None if shelf.find(value.owner, value.sha256) else value._trouble(shelf, "It is missing.")
@@ -96,7 +96,7 @@ def first_missing(shelf: Shelf, value: Any) -> str | None:
 
 
 @contextmanager
-def using(shelf: Shelf) -> Iterator[None]:
+def using(shelf: ArtifactStore) -> Iterator[None]:
     """Outside nodes, use this shelf and not the environment's: `embedded` may have been given a home."""
     _in_use.append(shelf)
     try:
@@ -105,10 +105,10 @@ def using(shelf: Shelf) -> Iterator[None]:
         _in_use.remove(shelf)
 
 
-def _shelf() -> Shelf:
+def _shelf() -> ArtifactStore:
     if scope := here().scope:
         return scope.attempt.shelf
     if _in_use:
         return _in_use[-1]
     settings = load_settings()
-    return Shelf(settings.artifacts, cipher_for(settings.encryption_key))
+    return ArtifactStore(settings.artifacts, cipher_for(settings.encryption_key))

@@ -15,24 +15,24 @@ from langgraph.errors import GraphInterrupt
 from perdure.core.codec.digest import digest
 from perdure.core.errors import Rejected, Unavailable
 from perdure.core.messages import is_interrupt
-from perdure.core.task_exits import Abort, Halt, Hold
+from perdure.core.task_exits import Abort, AwaitAnswer, TaskExit
 from perdure.core.types.declaration import Declaration, Done
 from perdure.core.types.limits import Timers
 from perdure.core.types.rules import Rules
-from perdure.storage.artifacts import Shelf
+from perdure.storage.artifacts import ArtifactStore
 from perdure.storage.database import Database, Session
 from perdure.storage.tables import journal, replies
 from perdure.storage.tables import requests as request_table
 from perdure.storage.tables.leases import Lease
-from perdure.storage.tables.ledger import Entry
+from perdure.storage.tables.ledger import EffectRecord
 from perdure.storage.tables.threads import ThreadRecord
 from perdure.tasks.crash_points import CrashHook, Point
-from perdure.tasks.events import Narrator
+from perdure.tasks.events import EventBuffer
 from perdure.tasks.meter import Meter
-from perdure.threads.authorizer import Authority
+from perdure.threads.authorizer import AuthorizerCaller
 
 T = TypeVar("T")
-H = TypeVar("H", bound=Halt)
+H = TypeVar("H", bound=TaskExit)
 
 
 @dataclass(eq=False)
@@ -42,14 +42,14 @@ class Attempt:
     database: Database
     lease: Lease
     thread: ThreadRecord
-    authority: Authority
+    authority: AuthorizerCaller
     rules: Rules
     clock: Callable[[], float]
     lease_seconds: float
     max_attempts: int
     crash: CrashHook
     meter: Meter
-    shelf: Shelf
+    shelf: ArtifactStore
     ended: Abort | None = None
     """Set once this attempt may start no more effects."""
     crashed: Abort | None = None
@@ -64,10 +64,10 @@ class Attempt:
     """What its guarded effects have sought a grant for."""
     undoing: str | None = None
     """The effect that it compensates."""
-    narrator: Narrator = field(init=False)
+    narrator: EventBuffer = field(init=False)
 
     def __post_init__(self) -> None:
-        self.narrator = Narrator(self.thread.id)
+        self.narrator = EventBuffer(self.thread.id)
 
     def write(self, change: Callable[[Session], T]) -> T:
         """A fenced transaction. Blocks."""
@@ -112,7 +112,7 @@ class Attempt:
     def time_questions(self, stop: BaseException, timers: Timers | None) -> None:
         """Give `timers` to the questions that `stop` carries, unless something nearer to them has."""
         asked = stop.args[0] if isinstance(stop, GraphInterrupt) and stop.args else ()
-        for id in [stop.question_id] if isinstance(stop, Hold) else [each.id for each in asked]:
+        for id in [stop.interrupt_id] if isinstance(stop, AwaitAnswer) else [each.id for each in asked]:
             if timers and is_interrupt(id):
                 self.timers.setdefault(id, timers)
 
@@ -132,15 +132,15 @@ class Scope:
     place: str
     node: str
     parent: "Scope | None"
-    halts: list[Halt]
+    halts: list[TaskExit]
     """Shared by all the scopes of one top-level task, as `in_flight` is."""
     in_flight: set[object]
     task: str = ""
     """LangGraph's id for it."""
-    halted: Halt | None = None
+    halted: TaskExit | None = None
     closed: bool = False
     lock: threading.Condition = field(default_factory=threading.Condition)
-    unclaimed: dict[str, list[Entry]] = field(default_factory=dict)
+    unclaimed: dict[str, list[EffectRecord]] = field(default_factory=dict)
     """By effect name: the calls of earlier runs that this run has not made again yet."""
     counts: Counter[str] = field(default_factory=Counter)
     failures: list[str] = field(default_factory=list)
@@ -168,7 +168,7 @@ class Scope:
         """Charge `amounts`, or halt if a budget that it is `needing` is spent. Blocks under a limit."""
         meter, payers = self.attempt.meter, self.payers
 
-        def charge(session: Session) -> Hold | None:
+        def charge(session: Session) -> AwaitAnswer | None:
             if not (hold := meter.hold(session, payers, needing, self.place)) and amounts:
                 meter.charge(session, dict.fromkeys(payers, amounts))
             return hold
@@ -179,7 +179,7 @@ class Scope:
         try:
             if hold := self.attempt.write(charge):
                 raise hold
-        except Halt as halt:
+        except TaskExit as halt:
             raise self.halt(halt) from None
 
     def require_allowed(self, effect: str) -> None:
@@ -197,7 +197,7 @@ class Scope:
                     s, thread_id, "refused", agent, f"{action}. {why}", by=agent, once=once
                 )
             )
-        except Halt as halt:
+        except TaskExit as halt:
             raise self.halt(halt) from None
         return Rejected(action, "Perdure", why)
 

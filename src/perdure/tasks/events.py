@@ -23,7 +23,7 @@ _JOINED = {"token": ("message", "text"), "tool_call": ("id", "arguments")}
 """For events that come in pieces: what the pieces have in common, and the field that adds up."""
 
 
-class Narrator:
+class EventBuffer:
     """It works from any thread."""
 
     def __init__(self, thread_id: str) -> None:
@@ -82,17 +82,17 @@ class Narrator:
                 raise
 
 
-class Courier:
+class EventFlusher:
     """Writes the events that no write has come for. It has a thread of its own, which no node can block."""
 
     def __init__(self, database: Database) -> None:
         self._database = database
-        self._flushes: dict[Narrator, Callable[[], None]] = {}
+        self._flushes: dict[EventBuffer, Callable[[], None]] = {}
         self._has_news, self._is_closed = threading.Event(), False
         threading.Thread(target=self._deliver, name="perdure-courier", daemon=True).start()
 
     @contextmanager
-    def serving(self, narrator: Narrator, flush: Callable[[], None]) -> Iterator[None]:
+    def serving(self, narrator: EventBuffer, flush: Callable[[], None]) -> Iterator[None]:
         self._flushes[narrator], narrator.on_news = flush, self._has_news.set
         try:
             yield
@@ -117,7 +117,7 @@ class Courier:
                 wait([self._database.begin(partial(self._flush, each)) for each in due], timeout=1)
             time.sleep(max(0, began + len(due) * _SECONDS_PER_ATTEMPT - BATCH_SECONDS - time.monotonic()))
 
-    def _flush(self, narrator: Narrator) -> None:
+    def _flush(self, narrator: EventBuffer) -> None:
         try:
             if narrator.waiting_since and (flush := self._flushes.get(narrator)):
                 flush()

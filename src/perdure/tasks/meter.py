@@ -11,7 +11,7 @@ from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
 
 from perdure.core.messages import BUDGET_PREFIX
-from perdure.core.task_exits import Hold
+from perdure.core.task_exits import AwaitAnswer
 from perdure.core.text import plain
 from perdure.storage.database import Session
 from perdure.storage.tables import budgets
@@ -87,7 +87,7 @@ class Meter:
 
     def hold(
         self, session: Session, payers: Collection[str], kinds: Collection[str], place: str
-    ) -> Hold | None:
+    ) -> AwaitAnswer | None:
         """The question with which a task stops, if one of these budgets is spent."""
         self.accounts = budgets.accounts(session, self._thread_id)
         for payer in payers:
@@ -98,7 +98,7 @@ class Meter:
                 spent, limit = plain(account.spent[kind]), plain(account.limits[kind])
                 why = f"{whose} is spent: {spent} of {limit} {kind}. Raise it to go on."
                 held = {"why": why, "agent": payer, "kind": kind, "revision": account.revision}
-                return Hold(
+                return AwaitAnswer(
                     f"{BUDGET_PREFIX}{place}:{kind}:{list(payers).index(payer)}:{account.revision}", held
                 )
         return None

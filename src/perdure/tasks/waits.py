@@ -14,7 +14,7 @@ from perdure.core.codec.digest import digest
 from perdure.core.durations import Duration, moment_or_seconds, seconds
 from perdure.core.errors import Expired, Refused
 from perdure.core.messages import WAIT_PREFIX
-from perdure.core.task_exits import Abort, Hold
+from perdure.core.task_exits import Abort, AwaitAnswer
 from perdure.core.types.limits import Timers, read_as
 from perdure.core.validation import checked_name
 from perdure.tasks.context import Scope, here
@@ -87,7 +87,7 @@ def _next_id(scope: Scope, name: str | None) -> str:
     return WAIT_PREFIX + digest(scope.place, call, name, scope.next_number(f"wait {call} {name}"))
 
 
-def _hold(scope: Scope, id: str, name: str | None, length: float | None) -> Hold:
+def _hold(scope: Scope, id: str, name: str | None, length: float | None) -> AwaitAnswer:
     if length is not None:
         scope.attempt.timers[id] = Timers(expire_after=length)
-    return scope.halt(Hold(id, {"callback": name}))
+    return scope.halt(AwaitAnswer(id, {"callback": name}))

@@ -22,7 +22,7 @@ from perdure.core.types.status import ENDED
 from perdure.core.validation import checked_name, checked_value
 from perdure.storage.database import Private, Row, Session
 from perdure.storage.tables import events, interrupts, ledger, threads
-from perdure.storage.tables.interrupts import Question
+from perdure.storage.tables.interrupts import InterruptRecord
 from perdure.storage.tables.threads import ThreadRecord
 from perdure.threads import approvals
 from perdure.threads.approvals import Vote
@@ -38,7 +38,7 @@ _RULING = {
 }
 
 
-class Ruling(StrEnum):
+class VerdictKind(StrEnum):
     ACCEPTED = "accepted"
     REPEATED = "repeated"
     """The same as the answer that won."""
@@ -47,8 +47,8 @@ class Ruling(StrEnum):
 
 @dataclass(frozen=True)
 class Verdict:
-    question_id: str
-    ruling: Ruling
+    interrupt_id: str
+    kind: VerdictKind
     reason: str | None = None
     settles: bool = False
     """This answer closed its question. An accepted vote need not."""
@@ -85,18 +85,18 @@ class _Power(IntEnum):
 def submit(session: Session, thread_id: str, answer: Answer, refusal: str | None = None) -> Verdict | None:
     """Record an answer. Returns its verdict, or None if it may win, which only `decide` settles."""
     thread = threads.get(session, thread_id, lock=True)
-    verdict = [refusal and Ruling.REFUSED.value, Private(refusal)]
+    verdict = [refusal and VerdictKind.REFUSED.value, Private(refusal)]
     session.execute(
         "INSERT INTO perdure_answers VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?) ON CONFLICT DO NOTHING",
         [thread_id, answer.id, *answer.columns, *verdict, time.time(), answer.roles],
     )
-    return _judge(session, thread, answer.id, _Power.NOTHING)
+    return _decide(session, thread, answer.id, _Power.NOTHING)
 
 
 def decide(session: Session, thread_id: str, answer_id: str) -> Verdict | None:
     """None if only the authorizer's word is lacking. A worker then gets that, and calls `conclude`."""
     thread = threads.get(session, thread_id, lock=True)
-    return _judge(session, thread, answer_id, _Power.UNLESS_AUTHORIZER_IS_NEEDED)
+    return _decide(session, thread, answer_id, _Power.UNLESS_AUTHORIZER_IS_NEEDED)
 
 
 def for_authorizer(session: Session, thread_id: str, answer_id: str) -> Authorization:
@@ -109,7 +109,7 @@ def for_authorizer(session: Session, thread_id: str, answer_id: str) -> Authoriz
     )
 
 
-def conclude(session: Session, thread_id: str, answer_id: str, objection: str | None) -> Verdict:
+def decide_finally(session: Session, thread_id: str, answer_id: str, objection: str | None) -> Verdict:
     """Refuse the answer for `objection`, or else let it win if it can. An earlier verdict stands."""
     thread = threads.get(session, thread_id, lock=True)
     if objection:
@@ -118,7 +118,7 @@ def conclude(session: Session, thread_id: str, answer_id: str, objection: str | 
             "WHERE thread_id = ? AND id = ? AND verdict IS NULL",
             [Private(objection), thread_id, answer_id],
         )
-    verdict = _judge(session, thread, answer_id, _Power.ANYTHING)
+    verdict = _decide(session, thread, answer_id, _Power.ANYTHING)
     assert verdict is not None
     return verdict
 
@@ -129,13 +129,13 @@ def resolve_afterwards(session: Session, thread_id: str, effect_id: str, answer:
     row = _find(session, thread_id, answer.id)
     ruling = decode(row["value"])
     ledger.resolve(session, effect_id, ruling["done"], ruling.get("receipt"), row["sender"])
-    _record(session, thread_id, answer.id, Verdict(row["question_id"], Ruling.ACCEPTED))
+    _record(session, thread_id, answer.id, Verdict(row["question_id"], VerdictKind.ACCEPTED))
     for block in interrupts.blocks_on(session, thread_id, effect_id):
         _set_winner(session, thread_id, block.id, answer.id)
 
 
 def impose(
-    session: Session, thread: ThreadRecord, question: Question, value: Any, by: str | None
+    session: Session, thread: ThreadRecord, question: InterruptRecord, value: Any, by: str | None
 ) -> str | None:
     """Perdure's own answer to an open question, such as a timer's. Returns why it does not fit, if so."""
     answer = Answer(uuid.uuid4().hex, question.id, value, by)
@@ -143,7 +143,7 @@ def impose(
         return problem
     submit(session, thread.id, answer, "undecided")
     _apply(session, thread, question, _find(session, thread.id, answer.id))
-    _record(session, thread.id, answer.id, Verdict(question.id, Ruling.ACCEPTED))
+    _record(session, thread.id, answer.id, Verdict(question.id, VerdictKind.ACCEPTED))
     _set_winner(session, thread.id, question.id, answer.id)
     threads.wake(session, thread)
     return None
@@ -173,7 +173,7 @@ def verdict_on(session: Session, thread_id: str, answer_id: str) -> Verdict | No
     )[0]
     settles = row["answer_id"] == answer_id
     return (
-        Verdict(row["question_id"], Ruling(row["verdict"]), row["reason"], settles)
+        Verdict(row["question_id"], VerdictKind(row["verdict"]), row["reason"], settles)
         if row["verdict"]
         else None
     )
@@ -185,14 +185,17 @@ def overturn(session: Session, thread_id: str, question_id: str, problem: str) -
     question = interrupts.find(session, thread_id, question_id)
     if question and question.answer_id:
         _record(
-            session, thread_id, question.answer_id, Verdict(question_id, Ruling.REFUSED, _misfit(problem))
+            session,
+            thread_id,
+            question.answer_id,
+            Verdict(question_id, VerdictKind.REFUSED, _misfit(problem)),
         )
         _set_winner(session, thread_id, question_id, None)
         if _find(session, thread_id, question.answer_id)["sender"] == TIMER:
             interrupts.change(session, thread_id, question_id, expires_at=None)  # so that a person still can
 
 
-def _judge(session: Session, thread: ThreadRecord, answer_id: str, power: _Power) -> Verdict | None:
+def _decide(session: Session, thread: ThreadRecord, answer_id: str, power: _Power) -> Verdict | None:
     if verdict := verdict_on(session, thread.id, answer_id):
         return verdict
     answer = _find(session, thread.id, answer_id)
@@ -200,13 +203,15 @@ def _judge(session: Session, thread: ThreadRecord, answer_id: str, power: _Power
     if question and question.answer_id:
         verdict = _against_winner(answer, _find(session, thread.id, question.answer_id))
     elif objection := _objection(session, thread, question, answer):
-        verdict = Verdict(answer["question_id"], Ruling.REFUSED, objection)
+        verdict = Verdict(answer["question_id"], VerdictKind.REFUSED, objection)
     else:
         assert question is not None
         guarded = question.is_approval and json.loads(question.value_json)["needs_authorizer"]
         if power < (_Power.ANYTHING if guarded else _Power.UNLESS_AUTHORIZER_IS_NEEDED):
             return None
-        verdict = Verdict(question.id, Ruling.ACCEPTED, settles=_apply(session, thread, question, answer))
+        verdict = Verdict(
+            question.id, VerdictKind.ACCEPTED, settles=_apply(session, thread, question, answer)
+        )
         if verdict.settles:
             _set_winner(session, thread.id, question.id, answer_id)
             threads.wake(session, thread)
@@ -214,7 +219,7 @@ def _judge(session: Session, thread: ThreadRecord, answer_id: str, power: _Power
     return verdict
 
 
-def _apply(session: Session, thread: ThreadRecord, question: Question, answer: Row) -> bool:
+def _apply(session: Session, thread: ThreadRecord, question: InterruptRecord, answer: Row) -> bool:
     """False if the question stays open, for more approvers."""
     if question.is_approval:
         vote = approvals.read_vote(answer)
@@ -228,17 +233,21 @@ def _apply(session: Session, thread: ThreadRecord, question: Question, answer: R
 
 def _against_winner(answer: Row, winner: Row) -> Verdict:
     if answer["fingerprint"] == winner["fingerprint"]:
-        return Verdict(answer["question_id"], Ruling.REPEATED)
+        return Verdict(answer["question_id"], VerdictKind.REPEATED)
     decided = brief(readable(json.loads(winner["value_json"])))
     if winner["sender"] == TIMER:
-        return Verdict(answer["question_id"], Ruling.REFUSED, f"That question expired, and took {decided}.")
+        return Verdict(
+            answer["question_id"], VerdictKind.REFUSED, f"That question expired, and took {decided}."
+        )
     reason = (
         f"That question was already answered with {decided} by {winner['sender'] or 'an unnamed sender'}."
     )
-    return Verdict(answer["question_id"], Ruling.REFUSED, reason)
+    return Verdict(answer["question_id"], VerdictKind.REFUSED, reason)
 
 
-def _objection(session: Session, thread: ThreadRecord, question: Question | None, answer: Row) -> str | None:
+def _objection(
+    session: Session, thread: ThreadRecord, question: InterruptRecord | None, answer: Row
+) -> str | None:
     if question is None or question.closed:
         ids = (
             []
@@ -302,13 +311,13 @@ def _find(session: Session, thread_id: str, answer_id: str) -> Row:
 
 def _record(session: Session, thread_id: str, answer_id: str, verdict: Verdict) -> None:
     sql = "UPDATE perdure_answers SET verdict = ?, reason = ? WHERE thread_id = ? AND id = ?"
-    session.execute(sql, [verdict.ruling.value, Private(verdict.reason), thread_id, answer_id])
+    session.execute(sql, [verdict.kind.value, Private(verdict.reason), thread_id, answer_id])
 
 
 def _set_winner(session: Session, thread_id: str, question_id: str, answer_id: str | None) -> None:
     interrupts.change(session, thread_id, question_id, answer_id=answer_id)
     if answer_id is None:
-        interrupts.tell(session, thread_id, question_id)
+        interrupts.emit(session, thread_id, question_id)
     elif is_interrupt(question_id):
         answer = _find(session, thread_id, answer_id)
         value = json.loads(answer["value_json"])

@@ -14,7 +14,7 @@ from perdure.core.types.approval import Approval, Authorization
 from perdure.core.types.shape import kind_of
 from perdure.storage.database import Private, Row, Session
 from perdure.storage.tables.audiences import person
-from perdure.storage.tables.interrupts import Question
+from perdure.storage.tables.interrupts import InterruptRecord
 from perdure.storage.tables.threads import ThreadRecord
 
 _FORMS = (
@@ -71,7 +71,7 @@ def read_vote(answer: Row) -> Vote | str:
     return Vote(answer["sender"], roles, decision != "reject", edits, reason, answer["sent_at"])
 
 
-def objection(question: Question, vote: Vote, requester: str | None) -> str | None:
+def objection(question: InterruptRecord, vote: Vote, requester: str | None) -> str | None:
     """Why the effect's policy does not take this vote."""
     asked = json.loads(question.value_json)
     policy = _widened(Approval(**asked["policy"]), vote.roles, question.escalated_to)
@@ -117,7 +117,7 @@ def _bar(
     return None
 
 
-def count(session: Session, thread_id: str, question: Question, vote: Vote) -> bool:
+def count(session: Session, thread_id: str, question: InterruptRecord, vote: Vote) -> bool:
     """Add `vote` to the accepted ones. True if that decides the question."""
     asked = json.loads(question.value_json)
     policy = Approval(**asked["policy"])
@@ -188,7 +188,7 @@ def void_unused(session: Session, thread_id: str, decision_id: str, reason: str)
 def _insert(
     session: Session,
     thread_id: str,
-    question: Question,
+    question: InterruptRecord,
     asked: dict[str, Any],
     votes: Sequence[Vote],
     policy: Approval,

@@ -12,7 +12,7 @@ AUTHORIZER_SECONDS = 4
 
 
 @dataclass(frozen=True)
-class Authority:
+class AuthorizerCaller:
     authorizer: Authorizer | None
     loop: asyncio.AbstractEventLoop
     """Where an async authorizer runs: the loop of the user's nodes."""

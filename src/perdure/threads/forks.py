@@ -7,16 +7,18 @@ from collections.abc import Collection, Sequence
 from perdure.core.codec.digest import digest
 from perdure.core.types.limits import Budget
 from perdure.storage.database import Private, Session
-from perdure.storage.langgraph.records import TURN, Saved
+from perdure.storage.langgraph.records import TURN, StoredCheckpoint
 from perdure.storage.tables import budgets, journal, ledger, threads
-from perdure.storage.tables.ledger import Entry
+from perdure.storage.tables.ledger import EffectRecord
 from perdure.storage.tables.threads import ThreadRecord
 from perdure.threads import retention
 
 _POOL = "inherited by "
 
 
-def kept(checkpoints: Sequence[Saved], at: Saved) -> tuple[list[Saved], list[Saved]]:
+def kept(
+    checkpoints: Sequence[StoredCheckpoint], at: StoredCheckpoint
+) -> tuple[list[StoredCheckpoint], list[StoredCheckpoint]]:
     """The checkpoints that a fork has, and those of them whose steps were over by then."""
     earlier = [each for each in checkpoints if each.id <= at.id]
     parents = {each.parent for each in earlier}
@@ -34,7 +36,11 @@ def ahead(session: Session, thread_id: str, past_tasks: Collection[str]) -> set[
 
 
 def copy(
-    session: Session, source: ThreadRecord, fork: ThreadRecord, checkpoints: Sequence[Saved], at: Saved
+    session: Session,
+    source: ThreadRecord,
+    fork: ThreadRecord,
+    checkpoints: Sequence[StoredCheckpoint],
+    at: StoredCheckpoint,
 ) -> None:
     """No question, answer or grant is copied."""
     earlier, over = kept(checkpoints, at)
@@ -68,7 +74,7 @@ def copy(
     )
 
 
-def bequeath(session: Session, source_id: str, fork_id: str, effect_ids: Sequence[str]) -> None:
+def copy_receipts(session: Session, source_id: str, fork_id: str, effect_ids: Sequence[str]) -> None:
     """Copy these entries for the fork's calls to take. It did not send them, so it never compensates them."""
     for effect_id in effect_ids:
         row = session.rows("SELECT * FROM perdure_effects WHERE id = ?", [effect_id])[0]
@@ -80,7 +86,7 @@ def bequeath(session: Session, source_id: str, fork_id: str, effect_ids: Sequenc
         ledger.use(session, fork_id, id, "")
 
 
-def inherit(
+def take_copied_receipt(
     session: Session,
     thread_id: str,
     name: str,
@@ -89,7 +95,7 @@ def inherit(
     ordinal: int,
     node: str,
     tasks: str,
-) -> list[Entry]:
+) -> list[EffectRecord]:
     """Move to `place` the entry with these arguments, or else one from the same node, which will conflict."""
     sql = (
         "SELECT id FROM perdure_effects WHERE name = ? AND (place = ? AND ordinal = ? "

@@ -10,7 +10,7 @@ from perdure.core.errors import Refused
 from perdure.core.renames import BRANCH, JOIN
 from perdure.core.text import brief
 from perdure.core.types.replay import Change, Checkpoint
-from perdure.storage.langgraph.records import CONTROL, Saved
+from perdure.storage.langgraph.records import CONTROL, StoredCheckpoint
 from perdure.threads.diffs import differences
 
 START, SENDS = "__start__", "__pregel_tasks"
@@ -18,18 +18,18 @@ _PULL, _PUSH = "~__pregel_pull, ", "~__pregel_push, "
 
 
 class Timeline:
-    def __init__(self, checkpoints: Sequence[Saved]) -> None:
+    def __init__(self, checkpoints: Sequence[StoredCheckpoint]) -> None:
         self.checkpoints = checkpoints
         self._by_id = {each.id: each for each in checkpoints}
         self._children = {each.parent: each for each in checkpoints}
 
-    def get(self, id: str | None) -> Saved | None:
+    def get(self, id: str | None) -> StoredCheckpoint | None:
         return self._by_id.get(id or "")
 
-    def child_of(self, saved: Saved) -> Saved | None:
+    def child_of(self, saved: StoredCheckpoint) -> StoredCheckpoint | None:
         return self._children.get(saved.id)
 
-    def named(self, given: str | int | None) -> Saved:
+    def named(self, given: str | int | None) -> StoredCheckpoint:
         """By its id or the start of it, by the top graph's step, or (None) the top graph's latest."""
         text, top = str(given), [each for each in self.checkpoints if not each.namespace]
         found = top[-1:] if given is None else [each for each in top if str(each.step) == text]
@@ -58,7 +58,7 @@ class Timeline:
             for saved in self.checkpoints
         ]
 
-    def changes(self, saved: Saved) -> list[Change]:
+    def changes(self, saved: StoredCheckpoint) -> list[Change]:
         parent = self.get(saved.parent)
         before, deltas = parent.values if parent else {}, _deltas(saved) | _deltas(parent)
         names = [name for name in before | saved.values if is_state(name) and name not in deltas]
@@ -73,12 +73,12 @@ class Timeline:
             if write.channel in deltas
         ]
 
-    def state(self, saved: Saved) -> dict[str, Any]:
+    def state(self, saved: StoredCheckpoint) -> dict[str, Any]:
         """A DeltaChannel needs its reducer, so it is given as its last snapshot and the writes since."""
         state = {name: views.shown(value) for name, value in saved.values.items() if is_state(name)}
         for name in sorted(_deltas(saved) - state.keys()):
             writes: list[Any] = []
-            earlier: Saved | None = saved
+            earlier: StoredCheckpoint | None = saved
             while earlier and name not in earlier.values and (earlier := self.get(earlier.parent)):
                 writes[:0] = [views.shown(write.value) for write in earlier.writes if write.channel == name]
             state[name] = {
@@ -88,7 +88,7 @@ class Timeline:
         return state
 
 
-def is_input(saved: Saved) -> bool:
+def is_input(saved: StoredCheckpoint) -> bool:
     return saved.metadata.get("source") == "input"
 
 
@@ -102,14 +102,14 @@ def is_state(channel: str) -> bool:
     )
 
 
-def tasks_from(saved: Saved | None) -> dict[str, str]:
+def tasks_from(saved: StoredCheckpoint | None) -> dict[str, str]:
     """The names of the tasks that wrote anything from this checkpoint, by id."""
     paths = {write.task: write.path for write in saved.writes if write.path} if saved else {}
     sends = _sent_to(saved) if saved and any(path.startswith(_PUSH) for path in paths.values()) else []
     return {id: _name(path, sends) for id, path in paths.items()}
 
 
-def awaited(saved: Saved) -> list[str]:
+def awaited(saved: StoredCheckpoint) -> list[str]:
     branches = [name.removeprefix(BRANCH) for name in saved.values if name.startswith(BRANCH)]
     ran = [name for name in tasks_from(saved).values() if not name.startswith("(")]
     return ran + [name for name in dict.fromkeys([*branches, *_sent_to(saved)]) if name not in ran]
@@ -119,7 +119,7 @@ def path_of(namespace: str) -> str:
     return "/".join(part.partition(":")[0] for part in namespace.split("|"))
 
 
-def _sent_to(saved: Saved) -> list[str]:
+def _sent_to(saved: StoredCheckpoint) -> list[str]:
     sends = views.shown(saved.values[SENDS]) if SENDS in saved.values else []
     return [str(send.get("node")) for send in sends if isinstance(send, dict)]
 
@@ -133,11 +133,11 @@ def _name(path: str, sends: list[str]) -> str:
     return sends[int(index)] if index.isdigit() and int(index) < len(sends) else "(@task)"
 
 
-def _deltas(saved: Saved | None) -> set[str]:
+def _deltas(saved: StoredCheckpoint | None) -> set[str]:
     return set(saved.metadata.get("counters_since_delta_snapshot", ())) if saved else set()
 
 
-def _made_at(saved: Saved) -> datetime | None:
+def _made_at(saved: StoredCheckpoint) -> datetime | None:
     with suppress(KeyError, TypeError, ValueError):
         return datetime.fromisoformat(views.shown(saved.frame)["ts"])
     return None

@@ -13,7 +13,7 @@ from perdure.storage.tables import budgets, catalogue, interrupts, ledger, threa
 from perdure.storage.tables import requests as request_table
 from perdure.storage.tables import timers as timer_table
 from perdure.storage.tables.ledger import Phase
-from perdure.storage.tables.requests import Order, Stage
+from perdure.storage.tables.requests import Request, RequestStage
 from perdure.storage.tables.threads import Stop, ThreadRecord
 from perdure.threads import answers, runs
 
@@ -25,7 +25,7 @@ def decide(
     *,
     objection: str | None = None,
     execution: int | None = None,
-) -> Order:
+) -> Request:
     """An earlier verdict stands. `execution` is the number for a workflow that the caller would launch."""
     thread, order = (
         threads.get(session, thread_id, lock=True),
@@ -54,12 +54,12 @@ def take_cancellation(session: Session, thread_id: str, order_id: str) -> None:
         decide(session, thread_id, stored[0].id)
     elif thread.stopping is not Stop.CANCEL and thread.state not in ENDED:
         request_table.submit(
-            session, thread_id, request_table.NewOrder(order_id, "cancel", {}, "a Temporal client")
+            session, thread_id, request_table.NewRequest(order_id, "cancel", {}, "a Temporal client")
         )
         decide(session, thread_id, order_id)
 
 
-def lift_what_is_met(session: Session, thread: ThreadRecord) -> None:
+def answer_fulfilled_waits(session: Session, thread: ThreadRecord) -> None:
     """Answer each wait whose callback has come, and each block on a budget that has since been set."""
     for question in interrupts.unanswered(session, thread.id):
         if question.is_wait:
@@ -72,7 +72,7 @@ def lift_what_is_met(session: Session, thread: ThreadRecord) -> None:
                 answers.impose(session, thread, question, True, None)
 
 
-def _repeated(session: Session, thread: ThreadRecord, order: Order) -> Order | None:
+def _repeated(session: Session, thread: ThreadRecord, order: Request) -> Request | None:
     first = None if order.key is None else request_table.accepted(session, thread.id, order.kind, order.key)
     if first and first.fingerprint != order.fingerprint:
         what = "request id" if order.kind == "send" else "callback"
@@ -86,7 +86,7 @@ class _Case:
 
     session: Session
     thread: ThreadRecord
-    order: Order
+    order: Request
     execution: int | None
 
     def pause(self) -> str:
@@ -204,12 +204,14 @@ class _Case:
 
     def _queue(self, after: int) -> int:
         number = max(after, request_table.last_number(self.session, self.thread.id, self.order.kind)) + 1
-        request_table.change(self.session, self.thread.id, self.order.id, number=number, stage=Stage.QUEUED)
+        request_table.change(
+            self.session, self.thread.id, self.order.id, number=number, stage=RequestStage.QUEUED
+        )
         return number
 
     def _lift(self) -> None:
         if self.thread.state not in ENDED:
-            lift_what_is_met(self.session, self.thread)
+            answer_fulfilled_waits(self.session, self.thread)
 
     def _because(self, done: str) -> str:
         by, reason = self.order.sender, self.order.body.get("reason")

@@ -5,7 +5,7 @@ import time
 from dataclasses import dataclass
 
 from perdure.core.types.status import ENDED
-from perdure.storage.artifacts import Shelf, owner_for
+from perdure.storage.artifacts import ArtifactStore, owner_for
 from perdure.storage.database import Session
 from perdure.storage.tables import facts, ledger
 from perdure.storage.tables.ledger import Phase
@@ -51,7 +51,7 @@ def still_needed(session: Session, thread: ThreadRecord) -> str | None:
     return None
 
 
-def delete(session: Session, thread_id: str, shelf: Shelf) -> None:
+def delete(session: Session, thread_id: str, shelf: ArtifactStore) -> None:
     """The caller holds the thread's row lock. Business keys stay."""
     session.execute(
         "DELETE FROM perdure_effects WHERE ordinal IS NOT NULL "

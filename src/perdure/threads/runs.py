@@ -27,7 +27,7 @@ def end(session: Session, execution: Execution, state: State, reason: str | None
     threads.end(session, execution, state, reason)
     if thread.stopping is Stop.CANCEL:
         for turn in _queued(session, thread.id):
-            request_table.change(session, thread.id, turn.id, stage=request_table.Stage.DROPPED)
+            request_table.change(session, thread.id, turn.id, stage=request_table.RequestStage.DROPPED)
     elif (finished and not thread.compensating) or thread.stopping is Stop.INTERRUPT:
         begin_next(session, threads.get(session, thread.id), None)
 
@@ -35,7 +35,7 @@ def end(session: Session, execution: Execution, state: State, reason: str | None
 def begin_next(session: Session, thread: ThreadRecord, number: int | None) -> None:
     """`number` is for an execution that a client will launch. With None, the open workflow goes on to it."""
     for turn in _queued(session, thread.id, limit=1):
-        request_table.change(session, thread.id, turn.id, stage=request_table.Stage.APPLIED)
+        request_table.change(session, thread.id, turn.id, stage=request_table.RequestStage.APPLIED)
         interrupts.close_all_but(session, thread.id, ())
         threads.drop_value(session, thread.id, "result")
         threads.drop_value(session, thread.id, "error")
@@ -67,7 +67,7 @@ def read_input(session: Session, thread: ThreadRecord) -> Any:
     return request_table.select(session, thread.id, where, thread.turn)[0].body["input"]
 
 
-def _queued(session: Session, thread_id: str, limit: int = MAX_QUEUED) -> list[request_table.Order]:
+def _queued(session: Session, thread_id: str, limit: int = MAX_QUEUED) -> list[request_table.Request]:
     ids = "SELECT id FROM perdure_orders WHERE thread_id = ? AND kind = 'send' AND stage = 'queued'"
     return request_table.select(
         session, thread_id, f"id IN ({ids} ORDER BY number LIMIT ?)", thread_id, limit

@@ -13,7 +13,7 @@ from perdure.storage.database import Session
 from perdure.storage.tables import interrupts, threads
 from perdure.storage.tables import requests as request_table
 from perdure.storage.tables import timers as timer_table
-from perdure.storage.tables.interrupts import Question
+from perdure.storage.tables.interrupts import InterruptRecord
 from perdure.storage.tables.threads import ThreadRecord
 
 
@@ -53,7 +53,7 @@ def read_status(session: Session, thread: ThreadRecord, typed: bool) -> Status:
     )
 
 
-def _value(question: Question, typed: bool) -> Any:
+def _value(question: InterruptRecord, typed: bool) -> Any:
     if typed:
         with suppress(BadValue):
             return decode(question.value)

@@ -9,16 +9,16 @@ from perdure.core.types.status import State
 from perdure.storage.database import Session
 from perdure.storage.tables import interrupts, threads, untracked
 from perdure.storage.tables import requests as request_table
-from perdure.storage.tables.interrupts import Question
+from perdure.storage.tables.interrupts import InterruptRecord
 from perdure.storage.tables.threads import ThreadRecord
 from perdure.threads import requests
 
 
-def park(
+def suspend(
     session: Session, thread: ThreadRecord, awaited: Collection[str]
-) -> tuple[State, str | None, list[Question]]:
+) -> tuple[State, str | None, list[InterruptRecord]]:
     """The thread's state, the reason, and its open questions. It stays running if it has work after all."""
-    requests.lift_what_is_met(session, thread)
+    requests.answer_fulfilled_waits(session, thread)
     open_now = interrupts.unanswered(session, thread.id)
     if awaited:
         open_now = [question for question in open_now if question.id in awaited]
@@ -42,7 +42,7 @@ def park(
     return state, reason, open_now
 
 
-def _held_by(open_now: Sequence[Question]) -> tuple[State, str]:
+def _held_by(open_now: Sequence[InterruptRecord]) -> tuple[State, str]:
     if blocks := [question for question in open_now if question.is_block or question.is_budget]:
         return State.BLOCKED, json.loads(blocks[0].value_json)["why"]
     if asking := [question for question in open_now if is_interrupt(question.id)]:
@@ -57,5 +57,5 @@ def _held_by(open_now: Sequence[Question]) -> tuple[State, str]:
     return State.WAITING, f"{doing} at {first.node}{until}."
 
 
-def _nodes(asked: Sequence[Question]) -> str:
+def _nodes(asked: Sequence[InterruptRecord]) -> str:
     return ", ".join(dict.fromkeys(question.node for question in asked))

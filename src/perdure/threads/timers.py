@@ -11,40 +11,45 @@ from perdure.core.types.limits import Timers
 from perdure.storage.database import Session
 from perdure.storage.tables import interrupts, journal, notices, threads
 from perdure.storage.tables import timers as timer_table
-from perdure.storage.tables.interrupts import Ask, Question
+from perdure.storage.tables.interrupts import InterruptRecord, NewInterrupt
 from perdure.storage.tables.threads import Stop, ThreadRecord
-from perdure.storage.tables.timers import Alarm, Bell
+from perdure.storage.tables.timers import Timer, TimerKind
 from perdure.threads import answers, requests
 
 _EXPIRED = "Nobody decided in time."
 
 
-def announce(
-    session: Session, thread_id: str, new: Sequence[Ask], fallback: Timers | None, now: float, notify: bool
+def publish(
+    session: Session,
+    thread_id: str,
+    new: Sequence[NewInterrupt],
+    fallback: Timers | None,
+    now: float,
+    notify: bool,
 ) -> None:
     for ask in new:
         timers = ask.timers
         if is_interrupt(ask.id):
             timers = timers or threads.read_timers(session, thread_id) or fallback
-        for alarm in timer_table.for_question(ask.id, timers, now) if timers else ():
+        for alarm in timer_table.for_interrupt(ask.id, timers, now) if timers else ():
             timer_table.add(session, thread_id, alarm)
-            if alarm.bell is Bell.EXPIRE:
+            if alarm.kind is TimerKind.EXPIRE:
                 interrupts.change(session, thread_id, ask.id, expires_at=alarm.due_at)
-        interrupts.tell(session, thread_id, ask.id)
+        interrupts.emit(session, thread_id, ask.id)
         if notify and is_interrupt(ask.id):
             notices.post(session, thread_id, ask.id, "asked")
         elif notify and ask.id.startswith((BLOCK_PREFIX, BUDGET_PREFIX)):
             notices.post(session, thread_id, ask.id, "blocked")
 
 
-def ring(session: Session, thread: ThreadRecord, now: float, notify: bool) -> None:
+def fire_due(session: Session, thread: ThreadRecord, now: float, notify: bool) -> None:
     """The caller holds the thread's row lock, which is what decides between an answer and its expiry."""
-    requests.lift_what_is_met(session, thread)
+    requests.answer_fulfilled_waits(session, thread)
     for alarm in timer_table.take_due(session, thread.id, now):
         thread = threads.get(session, thread.id)
-        if alarm.bell is Bell.DEADLINE:
+        if alarm.kind is TimerKind.DEADLINE:
             _fail(session, thread, past_deadline(alarm.due_at))
-        elif (question := interrupts.find(session, thread.id, alarm.question_id)) and question.is_open:
+        elif (question := interrupts.find(session, thread.id, alarm.interrupt_id)) and question.is_open:
             event = _on_question(session, thread, question, alarm, now)
             if notify and not question.is_wait:
                 notices.post(session, thread.id, question.id, event)
@@ -54,21 +59,25 @@ def past_deadline(deadline: float) -> str:
     return f"Its deadline passed at {on_the_clock(deadline)}."
 
 
-def _on_question(session: Session, thread: ThreadRecord, question: Question, alarm: Alarm, now: float) -> str:
-    if alarm.bell is Bell.EXPIRE:
+def _on_question(
+    session: Session, thread: ThreadRecord, question: InterruptRecord, alarm: Timer, now: float
+) -> str:
+    if alarm.kind is TimerKind.EXPIRE:
         _expire(session, thread, question, *alarm.detail)
         return "expired"
-    if alarm.bell is Bell.ESCALATE:
+    if alarm.kind is TimerKind.ESCALATE:
         interrupts.change(session, thread.id, question.id, escalated_to=alarm.detail)
         journal.note(session, thread.id, "escalated", question.id, f"To the role {alarm.detail}.")
         return "escalated"
-    if alarm.bell is Bell.REMIND_AGAIN:  # those that were missed while no worker was up count as one
+    if alarm.kind is TimerKind.REMIND_AGAIN:  # those that were missed while no worker was up count as one
         due_at = now + alarm.detail - (now - alarm.due_at) % alarm.detail
-        timer_table.add(session, thread.id, Alarm(question.id, alarm.bell, due_at, alarm.detail))
+        timer_table.add(session, thread.id, Timer(question.id, alarm.kind, due_at, alarm.detail))
     return "reminder"
 
 
-def _expire(session: Session, thread: ThreadRecord, question: Question, then: str, default: Any) -> None:
+def _expire(
+    session: Session, thread: ThreadRecord, question: InterruptRecord, then: str, default: Any
+) -> None:
     misfit = None
     if then != "fail":
         # A timer has no authority, so it never approves.
@@ -82,7 +91,7 @@ def _expire(session: Session, thread: ThreadRecord, question: Question, then: st
     _fail(session, thread, reason)
 
 
-def _rejection(question: Question) -> Any:
+def _rejection(question: InterruptRecord) -> Any:
     if question.is_approval:
         return {"decision": "reject", "reason": _EXPIRED}
     asked = json.loads(question.value_json)

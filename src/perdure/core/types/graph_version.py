@@ -20,10 +20,10 @@ class Node(BaseModel):
     next: list[str] | None
     """Where its edges lead. None if a router may go anywhere."""
     questions: list[str] = []
-    inner: "Outline | None" = None
+    inner: "GraphVersion | None" = None
 
 
-class Outline(BaseModel):
+class GraphVersion(BaseModel):
     """Stored as JSON: add only fields that have defaults."""
 
     nodes: dict[str, Node]
@@ -41,7 +41,7 @@ class Outline(BaseModel):
         """Of its nodes, at any depth."""
         return set(self.nodes).union(*(node.inner.names for node in self.nodes.values() if node.inner))
 
-    def is_the_same_graph(self, other: "Outline") -> bool:
+    def is_the_same_graph(self, other: "GraphVersion") -> bool:
         return self.model_dump(exclude={"build"}) == other.model_dump(exclude={"build"})
 
     def reachable(self, start: str, *, avoiding: str | None = None) -> set[str]:
@@ -54,10 +54,10 @@ class Outline(BaseModel):
         return found
 
 
-def save(session: Session, outline: Outline) -> None:
+def save(session: Session, outline: GraphVersion) -> None:
     session.insert("perdure_versions", version=outline.version, outline_json=outline.model_dump_json())
 
 
-def load(session: Session, version: str | None) -> Outline | None:
+def load(session: Session, version: str | None) -> GraphVersion | None:
     row = session.row("SELECT outline_json FROM perdure_versions WHERE version = ?", [version or ""])
-    return Outline.model_validate_json(row["outline_json"]) if row else None
+    return GraphVersion.model_validate_json(row["outline_json"]) if row else None

@@ -10,7 +10,7 @@ from langchain_core.callbacks import BaseCallbackHandler
 from langchain_core.messages.utils import count_tokens_approximately
 from langchain_core.outputs import LLMResult
 
-from perdure.core.task_exits import Obstacle
+from perdure.core.task_exits import Blocked
 from perdure.tasks.context import Scope, here
 from perdure.tasks.meter import RUNNING_COSTS
 
@@ -62,7 +62,7 @@ class _Watcher(BaseCallbackHandler):
         if price is None and scope.attempt.meter.is_limited(scope.payers, ["cost"]) and here().key is None:
             model = answered_by or asked_for or ""
             raise scope.halt(
-                Obstacle(f"The budget limits cost, so add the model {model!r} to [prices] in perdure.toml.")
+                Blocked(f"The budget limits cost, so add the model {model!r} to [prices] in perdure.toml.")
             )
 
 

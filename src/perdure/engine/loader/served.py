@@ -21,7 +21,7 @@ from langgraph.store.base import BaseStore
 from langgraph.store.memory import InMemoryStore
 
 from perdure.core.errors import Refused
-from perdure.core.types.graph_version import Outline
+from perdure.core.types.graph_version import GraphVersion
 from perdure.core.types.rules import Rules
 from perdure.core.types.shape import Shape
 from perdure.core.validation import Options, checked_name
@@ -29,7 +29,7 @@ from perdure.engine.langchain.tools import names_in
 from perdure.engine.loader.config_file import check_names
 from perdure.engine.pregel import server_runtime
 from perdure.engine.pregel.inputs import Graph, describe, shape_of
-from perdure.engine.versions.graph_version import outline_of
+from perdure.engine.versions.graph_version import version_of
 from perdure.storage.tables.catalogue import Listing
 
 logger = logging.getLogger("perdure")
@@ -51,7 +51,7 @@ class ServedGraph:
         self.rules = rules or Rules()
         # A thread that blocked for want of a price is looked at again when the version changes.
         self._build_id = " ".join([build or "", *self.rules.prices]).strip()
-        self._outlines: dict[int, Outline] = {}
+        self._outlines: dict[int, GraphVersion] = {}
         self.name = checked_name("graph name", name)
         self.source = source
         self._factory: Any = None
@@ -87,9 +87,9 @@ class ServedGraph:
                     self._by_thread.popitem(last=False)
             yield graph
 
-    def outline(self, graph: Graph) -> Outline:
+    def outline(self, graph: Graph) -> GraphVersion:
         if id(graph) not in self._outlines:
-            self._outlines[id(graph)] = outline_of(graph, self._build_id)
+            self._outlines[id(graph)] = version_of(graph, self._build_id)
             weakref.finalize(graph, self._outlines.pop, id(graph), None)
         return self._outlines[id(graph)]
 

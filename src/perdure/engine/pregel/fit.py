@@ -11,7 +11,7 @@ from langgraph.types import Send
 from perdure.core import renames
 from perdure.core.errors import BadValue
 from perdure.core.renames import BRANCH, JOIN, Renames
-from perdure.core.types.graph_version import Outline
+from perdure.core.types.graph_version import GraphVersion
 from perdure.core.types.shape import kind_of
 from perdure.storage.database import Session
 from perdure.storage.langgraph.checkpoints import Checkpoints
@@ -32,8 +32,8 @@ class Fit:
 
 @dataclass(frozen=True)
 class Fitting:
-    old: Outline
-    new: Outline
+    old: GraphVersion
+    new: GraphVersion
     history: Renames
 
     def of_thread(self, session: Session, saver: Checkpoints, top: CheckpointTuple, *, moves_on: bool) -> Fit:
@@ -63,8 +63,8 @@ class Fitting:
         return fit
 
     def _within(self, namespace: str) -> "Fitting | None":
-        old: Outline | None = self.old
-        new: Outline | None = self.new
+        old: GraphVersion | None = self.old
+        new: GraphVersion | None = self.new
         for name in (part.partition(":")[0] for part in namespace.split("|") if not part.isdigit()):
             if old is None or new is None:
                 return None
@@ -169,7 +169,7 @@ def _is_empty(value: Any) -> bool:
     return value is None or (isinstance(value, str | list | dict | tuple | set) and not value)
 
 
-def _triggered(outline: Outline, saved: CheckpointTuple) -> list[str]:
+def _triggered(outline: GraphVersion, saved: CheckpointTuple) -> list[str]:
     """For an @entrypoint or a bare Pregel, whose channels are not named for their nodes."""
     checkpoint = saved.checkpoint
     values, versions, seen = (

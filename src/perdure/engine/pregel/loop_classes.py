@@ -19,7 +19,7 @@ from perdure.core import renames
 from perdure.core.codec.digest import digest
 from perdure.core.messages import PAUSE_PREFIX
 from perdure.core.renames import Renames
-from perdure.core.task_exits import Obstacle
+from perdure.core.task_exits import Blocked
 from perdure.core.text import printable
 from perdure.engine.pregel import edits, fit, renamed_nodes
 from perdure.engine.pregel.reports import CALL_SITE, CallSite, Edit, Pause, Writes, chosen_id, current
@@ -228,7 +228,7 @@ class Nested(_Watched):
         """For a subgraph that a node calls out of sight, which no outline shows."""
         values, names = self.checkpoint["channel_values"], renames.to_now(history, self.nodes)
         if gone := fit.gone(values, self.checkpoint_pending_writes, self.nodes, self.channels, names):
-            raise cast(Scope, here().scope).halt(Obstacle(gone[0], fit.REMEDY))
+            raise cast(Scope, here().scope).halt(Blocked(gone[0], fit.REMEDY))
 
     def _stop_at_breakpoint(self) -> None:
         report = current.get()

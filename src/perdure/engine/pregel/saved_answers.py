@@ -8,16 +8,16 @@ import json
 from typing import Any
 
 from perdure.core.codec.encoding import fingerprint
-from perdure.core.task_exits import Obstacle
+from perdure.core.task_exits import Blocked
 from perdure.core.text import brief, readable, to_json
-from perdure.storage.tables.interrupts import STALE, TRUSTED, Question, StepQuestions
+from perdure.storage.tables.interrupts import STALE, TRUSTED, InterruptRecord, StepInterrupts
 from perdure.tasks.context import here
 
 
 class Referee:
-    def __init__(self, asked: StepQuestions, version: str) -> None:
+    def __init__(self, asked: StepInterrupts, version: str) -> None:
         self.asked, self.version = asked, version
-        self.withdrawn: list[Question] = []
+        self.withdrawn: list[InterruptRecord] = []
         """In this visit, and yet to be recorded."""
 
     @property
@@ -33,7 +33,7 @@ class Referee:
             return id not in self.asked.withdrawn
         if question.version in (self.version, TRUSTED) or _is_the_same(question, value):
             return True
-        obstacle = Obstacle(
+        obstacle = Blocked(
             f"The node {question.node!r} now asks {brief(readable(value), 150)}, but the saved answer is to "
             f"{brief(readable(json.loads(question.value_json)), 150)}.",
             "Roll the code back, or migrate the thread, to keep the answer or to ask again.",
@@ -46,5 +46,5 @@ class Referee:
             self.withdrawn.append(self.asked.withdraw(id))
 
 
-def _is_the_same(question: Question, value: Any) -> bool:
+def _is_the_same(question: InterruptRecord, value: Any) -> bool:
     return fingerprint(json.loads(question.value_json)) == fingerprint(json.loads(to_json(value)))

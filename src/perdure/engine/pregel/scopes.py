@@ -10,7 +10,7 @@ from langchain_core.tracers.context import register_configure_hook
 from langgraph.constants import START
 from langgraph.errors import GraphBubbleUp, GraphInterrupt, ParentCommand
 
-from perdure.core.task_exits import Halt, Hold, Wait
+from perdure.core.task_exits import AwaitAnswer, Backoff, TaskExit
 from perdure.core.text import brief
 from perdure.core.tracing import span
 from perdure.engine.langchain.tokens import hearing_models, listener
@@ -27,7 +27,7 @@ class Halted(GraphBubbleUp):
     """A `Halt`, while it passes through LangGraph. That saves nothing for the task, calls no error
     handler, and lets the task's siblings finish."""
 
-    def __init__(self, halt: Halt) -> None:
+    def __init__(self, halt: TaskExit) -> None:
         super().__init__()
         self.halt = halt
 
@@ -37,7 +37,7 @@ class Effects:
     """What the effects of one top-level task have come to."""
 
     attempt: Attempt
-    halts: list[Halt] = field(default_factory=list)
+    halts: list[TaskExit] = field(default_factory=list)
     in_flight: set[object] = field(default_factory=set)
     latest: dict[str, Scope] = field(default_factory=dict)
     """By task id."""
@@ -133,7 +133,7 @@ class Scoped(Runnable[Any, Any]):
                 yield scope
             if not scope.halted and self._node != START:
                 attempt.reach(Point.BEFORE_CHECKPOINT, self._node)
-        except Halt as halt:
+        except TaskExit as halt:
             scope.halt(halt)
         except GraphInterrupt as stop:
             if not scope.halted:
@@ -145,7 +145,7 @@ class Scoped(Runnable[Any, Any]):
         finally:
             scope.closed = True
         if scope.halted:
-            if isinstance(scope.halted, Hold | Wait):
+            if isinstance(scope.halted, AwaitAnswer | Backoff):
                 self._stops_to_ask(scope, scope.halted)
             raise scope.halted if place.is_awaited_by_user else Halted(scope.halted)
 
@@ -157,7 +157,7 @@ class Scoped(Runnable[Any, Any]):
 
 def _ending(stop: BaseException) -> dict[str, str]:
     stop = stop.halt if isinstance(stop, Halted) else stop
-    if isinstance(stop, GraphInterrupt | Hold | Wait):
+    if isinstance(stop, GraphInterrupt | AwaitAnswer | Backoff):
         return {"outcome": "waiting"}
     if isinstance(stop, ParentCommand):
         return {"outcome": "done"}

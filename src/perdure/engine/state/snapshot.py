@@ -14,7 +14,7 @@ from perdure.engine.state.updates import Updates
 from perdure.storage.database import Session
 from perdure.storage.langgraph.checkpoints import Checkpoints
 from perdure.storage.tables import interrupts, threads
-from perdure.storage.tables.interrupts import StepQuestions
+from perdure.storage.tables.interrupts import StepInterrupts
 from perdure.storage.tables.leases import Token
 from perdure.tasks.context import Attempt
 from perdure.threads import runs
@@ -30,7 +30,7 @@ class Loaded:
     saved: CheckpointTuple | None
     input: Any
     """The turn's, if no checkpoint has it yet."""
-    asked: StepQuestions
+    asked: StepInterrupts
     updates: Updates
 
     @property
@@ -44,7 +44,7 @@ def load(session: Session, attempt: Attempt) -> Loaded:
     saved = checkpoints.load(session, {"configurable": {"thread_id": thread.id}})
     if saved is None or pregel.turn_of(saved) < thread.turn:
         input, updates = runs.read_input(session, thread), Updates.read(session, thread.id, "")
-        return Loaded(checkpoints, options, saved, input, StepQuestions(), updates)
+        return Loaded(checkpoints, options, saved, input, StepInterrupts(), updates)
     at = saved.checkpoint["id"]
     asked, updates = interrupts.at_checkpoint(session, thread.id, at), Updates.read(session, thread.id, at)
     return Loaded(checkpoints, options, saved, None, asked, updates)

@@ -13,13 +13,13 @@ from perdure.storage.database import Session
 from perdure.storage.langgraph.checkpoints import Change, Checkpoints, require_storable
 from perdure.storage.tables import interrupts
 from perdure.storage.tables import requests as request_table
-from perdure.storage.tables.requests import Order, Stage
+from perdure.storage.tables.requests import Request, RequestStage
 from perdure.tasks.context import Attempt
 
 
 @dataclass
 class Updates:
-    waiting: list[Order]
+    waiting: list[Request]
     made_here: list[Edit]
 
     @classmethod
@@ -27,13 +27,13 @@ class Updates:
         where = "kind = 'update' AND (stage IN ('queued', 'deferred') OR checkpoint_id = ?)"
         found = request_table.select(session, thread_id, where, checkpoint)
         return cls(
-            [each for each in found if each.stage != Stage.APPLIED],
-            [_edit(each) for each in found if each.stage == Stage.APPLIED],
+            [each for each in found if each.stage != RequestStage.APPLIED],
+            [_edit(each) for each in found if each.stage == RequestStage.APPLIED],
         )
 
     @property
     def has_new(self) -> bool:
-        return any(each.stage == Stage.QUEUED for each in self.waiting)
+        return any(each.stage == RequestStage.QUEUED for each in self.waiting)
 
     async def apply(self, loop: Loop, graph: Graph, attempt: Attempt, saver: Checkpoints) -> bool:
         """Whether the state has changed."""
@@ -44,9 +44,9 @@ class Updates:
                 reason = f"The update was not applied: {problem}."
                 if order.body.get("is_required"):  # a fork must not run on without its edit
                     raise Refused(reason)
-                await _record(attempt, order, stage=Stage.DROPPED, verdict="refused", reason=reason)
+                await _record(attempt, order, stage=RequestStage.DROPPED, verdict="refused", reason=reason)
             elif loop.must_wait(edit):
-                await _record(attempt, order, stage=Stage.DEFERRED)
+                await _record(attempt, order, stage=RequestStage.DEFERRED)
                 continue
             else:
                 saver.with_next_write(_as_applied(attempt.thread.id, order, loop.checkpoint))
@@ -56,7 +56,7 @@ class Updates:
         return is_changed
 
 
-def _edit(order: Order) -> Edit:
+def _edit(order: Request) -> Edit:
     body = order.body
     return Edit(order.id, body.get("values") or {}, body.get("message"))
 
@@ -81,15 +81,17 @@ def _objection(loop: Loop, graph: Graph, edit: Edit) -> str | None:
     return None
 
 
-def _as_applied(thread_id: str, order: Order, checkpoint: str) -> Change:
+def _as_applied(thread_id: str, order: Request, checkpoint: str) -> Change:
     def change(session: Session) -> None:
-        request_table.change(session, thread_id, order.id, stage=Stage.APPLIED, checkpoint_id=checkpoint)
+        request_table.change(
+            session, thread_id, order.id, stage=RequestStage.APPLIED, checkpoint_id=checkpoint
+        )
         interrupts.stamp(session, thread_id, checkpoint, interrupts.STALE)
 
     return change
 
 
-async def _record(attempt: Attempt, order: Order, **columns: object) -> None:
+async def _record(attempt: Attempt, order: Request, **columns: object) -> None:
     await attempt.awrite(
         lambda session: request_table.change(session, attempt.thread.id, order.id, **columns)
     )

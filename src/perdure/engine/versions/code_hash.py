@@ -27,7 +27,7 @@ _LIBRARIES = (
 _MOST_OBJECTS = 5000
 
 
-class Signature:
+class CodeHash:
     def __init__(self, node: Any) -> None:
         self._seen: dict[int, Any] = {}
         self._parts: set[bytes] = set()

@@ -8,27 +8,27 @@ from langgraph.graph import StateGraph
 from langgraph.graph.state import CompiledStateGraph
 from langgraph.pregel import Pregel
 
-from perdure.core.types.graph_version import Field, Node, Outline
+from perdure.core.types.graph_version import Field, GraphVersion, Node
 from perdure.engine.pregel.inputs import Graph, kind_of_channel, required_fields
-from perdure.engine.versions.code_hash import Signature
+from perdure.engine.versions.code_hash import CodeHash
 
 
-def outline_of(graph: Graph, build: str = "", within: tuple[Graph, ...] = ()) -> Outline:
+def version_of(graph: Graph, build: str = "", within: tuple[Graph, ...] = ()) -> GraphVersion:
     builder = graph.builder if isinstance(graph, CompiledStateGraph) else None
     code, nodes = hashlib.sha256(), {}
     for name, node in sorted(graph.nodes.items()):
         inner = next((each for each in node.subgraphs if isinstance(each, Pregel)), None)
         inner = None if any(inner is each for each in (*within, graph)) else inner
         routers = [branch.path for branch in builder.branches.get(name, {}).values()] if builder else []
-        signature = Signature([None if node.bound is inner else node.bound, *routers])
+        signature = CodeHash([None if node.bound is inner else node.bound, *routers])
         code.update(signature.digest.encode())
         nodes[name] = Node(
             triggers=sorted(node.triggers),
             next=_next(builder, name) if builder else None,
             questions=signature.questions,
-            inner=None if inner is None else outline_of(inner, "", (*within, graph)),
+            inner=None if inner is None else version_of(inner, "", (*within, graph)),
         )
-    return Outline(
+    return GraphVersion(
         nodes=nodes, fields=_fields(builder) if builder else {}, code=code.hexdigest(), build=build
     )
 

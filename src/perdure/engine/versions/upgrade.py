@@ -8,9 +8,9 @@ from typing import Any
 from langgraph.checkpoint.base import CheckpointTuple
 
 from perdure.core.errors import BadValue, Refused
-from perdure.core.task_exits import Obstacle
+from perdure.core.task_exits import Blocked
 from perdure.core.types import graph_version
-from perdure.core.types.graph_version import Outline
+from perdure.core.types.graph_version import GraphVersion
 from perdure.core.types.migration import Finding, Migration
 from perdure.core.types.status import State
 from perdure.engine import pregel
@@ -27,7 +27,7 @@ def adopt(
     saver: Checkpoints,
     thread: ThreadRecord,
     saved: CheckpointTuple | None,
-    new: Outline,
+    new: GraphVersion,
     source: str | None,
 ) -> None:
     """Record that `new` runs the thread from here on. Raises `Obstacle` if it cannot."""
@@ -39,7 +39,7 @@ def adopt(
             moves_on = pregel.turn_of(saved) < thread.turn
             fit = Fitting(old, new, thread.renames).of_thread(session, saver, saved, moves_on=moves_on)
             if fit.breaks:
-                raise Obstacle(fit.breaks[0], REMEDY)
+                raise Blocked(fit.breaks[0], REMEDY)
             detail = " ".join([f"From version {old.version} to {new.version}.", *fit.skips])
             if thread.version:
                 journal.note(
@@ -59,7 +59,7 @@ class Upgrade:
     database: Database
     thread: ThreadRecord
     graph: Graph
-    new: Outline
+    new: GraphVersion
     source: str | None
 
     def check(self) -> Finding:
@@ -100,7 +100,7 @@ class Upgrade:
             return self._finding("refused", str(error))
         return self._finding("migrated", detail)
 
-    def _load(self) -> tuple[Outline | None, CheckpointTuple | None]:
+    def _load(self) -> tuple[GraphVersion | None, CheckpointTuple | None]:
         old = self.database.read_sync(lambda session: graph_version.load(session, self.thread.version))
         if old is None and not self.thread.forked_at:
             return None, None
@@ -108,13 +108,15 @@ class Upgrade:
             {"configurable": {"thread_id": self.thread.id}}
         )
 
-    def _fit(self, old: Outline, saved: CheckpointTuple, history: Any) -> Fit:
+    def _fit(self, old: GraphVersion, saved: CheckpointTuple, history: Any) -> Fit:
         fitting, moves_on = Fitting(old, self.new, history), pregel.turn_of(saved) < self.thread.turn
         return self.database.read_sync(
             lambda session: fitting.of_thread(session, Checkpoints(self.database), saved, moves_on=moves_on)
         )
 
-    def _transformed(self, old: Outline, saved: CheckpointTuple, migration: Migration) -> CheckpointTuple:
+    def _transformed(
+        self, old: GraphVersion, saved: CheckpointTuple, migration: Migration
+    ) -> CheckpointTuple:
         if (transform := migration.transform) is None:
             return saved
         for name, field in old.fields.items():
@@ -201,7 +203,7 @@ class Upgrade:
         return Finding(thread=self.thread.id, verdict=verdict, detail=detail)
 
 
-def _require_renames_fit(migration: Migration, new: Outline) -> None:
+def _require_renames_fit(migration: Migration, new: GraphVersion) -> None:
     for old_name, new_name in migration.rename_nodes.items():
         if old_name in new.nodes and new_name in new.nodes:
             raise Refused(f"The migration renames {old_name!r}, but the graph still has a node of that name.")

@@ -11,7 +11,7 @@ from perdure.core.messages import is_interrupt
 from perdure.core.text import brief
 from perdure.core.types.shape import Shape
 from perdure.core.types.status import ENDED, State
-from perdure.core.validation import Request, checked_name
+from perdure.core.validation import StartRequest, checked_name
 from perdure.gateway.agui import resumes
 from perdure.gateway.agui.planning import Planner
 from perdure.gateway.context import Reached, Visitor
@@ -89,7 +89,9 @@ class Actor:
         """Also if a twin of this request has started the thread, and has not yet recorded its run."""
         if record is None or record.stage is Stage.REJECTED:
             return True
-        again = Request(record.id, self.graph, first.input, None, self.visitor.config_for(record.id, None))
+        again = StartRequest(
+            record.id, self.graph, first.input, None, self.visitor.config_for(record.id, None)
+        )
         if record.fingerprint != again.fingerprint:
             return False
 

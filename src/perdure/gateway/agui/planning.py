@@ -81,7 +81,7 @@ class Planner:
                 new.append(renamed if message["id"] in taken else message)
         return new
 
-    def _edits(self, state: Mapping[str, Any], known: graph_version.Outline | None) -> dict[str, Any]:
+    def _edits(self, state: Mapping[str, Any], known: graph_version.GraphVersion | None) -> dict[str, Any]:
         """A reducer would add what is sent to what it has. So it gets only items added to its list."""
         edits = {}
         for name, value in self._state.items():

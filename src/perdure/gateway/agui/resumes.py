@@ -8,7 +8,7 @@ from ag_ui.core import Interrupt
 
 from perdure.core.text import brief, readable
 from perdure.gateway.agui.messages import Message, arguments_of, open_calls
-from perdure.storage.tables.interrupts import Question
+from perdure.storage.tables.interrupts import InterruptRecord
 
 PAUSED = "paused:"
 """Then the number of the event that told of the pause."""
@@ -35,7 +35,7 @@ _DECISIONS = {
 }
 
 
-def as_interrupt(question: Question, transcript: Sequence[Message]) -> Interrupt:
+def as_interrupt(question: InterruptRecord, transcript: Sequence[Message]) -> Interrupt:
     value = json.loads(question.value_json)
     about = value if isinstance(value, dict) else {}
     call, schema = _text(about, "toolCallId", "tool_call_id", "tool_call"), question.schema
@@ -74,7 +74,7 @@ def as_interrupt(question: Question, transcript: Sequence[Message]) -> Interrupt
     )
 
 
-def as_answer(question: Question, payload: Any) -> Any:
+def as_answer(question: InterruptRecord, payload: Any) -> Any:
     """AG-UI's `{approved, editedArgs, reason}` in the form that an approval takes. The rest goes as it is."""
     value = json.loads(question.value_json)
     verdict = {"approved": payload} if isinstance(payload, bool) else payload
@@ -109,7 +109,7 @@ def as_answer(question: Question, payload: Any) -> Any:
     return {"decisions": [decision(each) for each in actions]} if actions else decision(value)
 
 
-def is_verdict_on(question: Question) -> bool:
+def is_verdict_on(question: InterruptRecord) -> bool:
     """Whether it asks yes or no about an action: for a guarded effect, or for LangChain's middleware."""
     value = json.loads(question.value_json)
     return (

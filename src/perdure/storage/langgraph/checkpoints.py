@@ -24,7 +24,7 @@ from perdure.core.codec.decoding import Decoder, find_lost
 from perdure.core.codec.encoding import encode
 from perdure.core.codec.secrets import redact
 from perdure.core.errors import BadValue
-from perdure.core.task_exits import Halt
+from perdure.core.task_exits import TaskExit
 from perdure.core.text import is_storable
 from perdure.storage.database import Database, Session, Writer
 
@@ -248,7 +248,7 @@ class Checkpoints(BaseCheckpointSaver[str]):
             for _, done in batch:
                 done.cancel()
             raise
-        except (Exception, Halt) as error:
+        except (Exception, TaskExit) as error:
             for item in batch:
                 if isinstance(error, BadValue) and len(batch) > 1:
                     await self._commit_batch([item])  # one task's bad value must not undo its siblings

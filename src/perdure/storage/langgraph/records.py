@@ -30,7 +30,7 @@ class Write(Stored):
     value: bytes
 
 
-class Saved(Stored):
+class StoredCheckpoint(Stored):
     namespace: str
     id: str
     parent: str | None
@@ -62,7 +62,7 @@ class Saved(Stored):
         )
 
 
-def read(session: Session, thread_id: str) -> list[Saved]:
+def read(session: Session, thread_id: str) -> list[StoredCheckpoint]:
     """Oldest first, at every depth. Writes are read last, so that no checkpoint lacks those that made it."""
     if not session.has_table("checkpoints"):
         return []
@@ -84,9 +84,11 @@ def read(session: Session, thread_id: str) -> list[Saved]:
     return [_saved(row, blobs, writes[row["checkpoint_ns"], row["checkpoint_id"]]) for row in found]
 
 
-def _saved(row: Row, blobs: dict[tuple[str, str, str], bytes | None], writes: list[Write]) -> Saved:
+def _saved(
+    row: Row, blobs: dict[tuple[str, str, str], bytes | None], writes: list[Write]
+) -> StoredCheckpoint:
     namespace, stored = row["checkpoint_ns"], row["checkpoint"]
-    saved = Saved(
+    saved = StoredCheckpoint(
         namespace=namespace,
         id=row["checkpoint_id"],
         parent=row["parent_checkpoint_id"],

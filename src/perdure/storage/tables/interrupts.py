@@ -31,7 +31,7 @@ TRUSTED = "trusted"
 
 
 @dataclass(frozen=True)
-class Ask:
+class NewInterrupt:
     """A question as a task raised it."""
 
     id: str
@@ -42,7 +42,7 @@ class Ask:
 
 
 @dataclass(frozen=True)
-class Question:
+class InterruptRecord:
     id: str
     node: str
     value: bytes
@@ -92,7 +92,7 @@ class Question:
 
 
 @dataclass(frozen=True)
-class StepQuestions:
+class StepInterrupts:
     """What has been asked and answered at one checkpoint.
 
     LangGraph names an interrupt by its position alone. If a node comes to ask something else there, the
@@ -101,7 +101,7 @@ class StepQuestions:
     """
 
     answers: dict[str, Any] = field(default_factory=dict)
-    standing: dict[str, Question] = field(default_factory=dict)
+    standing: dict[str, InterruptRecord] = field(default_factory=dict)
     unclosed: dict[str, list[str]] = field(default_factory=dict)
     """LangGraph's ids, by task id."""
     withdrawn: dict[str, int] = field(default_factory=dict)
@@ -109,7 +109,7 @@ class StepQuestions:
     def public_id(self, id: str) -> str:
         return f"{id}-{self.withdrawn[id] + 1}" if id in self.withdrawn else id
 
-    def withdraw(self, id: str) -> Question:
+    def withdraw(self, id: str) -> InterruptRecord:
         """Here only. The caller records it."""
         self.answers.pop(id, None)
         self.withdrawn[id] = self.withdrawn.get(id, 0) + 1
@@ -121,15 +121,15 @@ def langgraph_id(public_id: str) -> str:
     return public_id if is_perdures_own(public_id) else public_id.partition("-")[0]
 
 
-def ask(
+def replace_open(
     session: Session,
     thread_id: str,
     checkpoint: str,
     task: str,
     position: int,
-    asks: Sequence[Ask],
+    asks: Sequence[NewInterrupt],
     version: str,
-) -> list[Ask]:
+) -> list[NewInterrupt]:
     """Make `asks` the task's open questions, and close its others. Returns those that are new."""
     session.execute(
         "UPDATE perdure_questions SET closed_at = ? "
@@ -164,7 +164,7 @@ def ask(
     return new
 
 
-def tell(session: Session, thread_id: str, question_id: str) -> None:
+def emit(session: Session, thread_id: str, question_id: str) -> None:
     """Put a new question in the event log."""
     if is_interrupt(question_id) and (question := find(session, thread_id, question_id)):
         events.add(
@@ -197,8 +197,8 @@ def close_all_but(session: Session, thread_id: str, keep: Collection[str]) -> No
             session.execute(sql, [time.time(), thread_id, row["id"]])
 
 
-def at_checkpoint(session: Session, thread_id: str, checkpoint: str) -> StepQuestions:
-    step = StepQuestions()
+def at_checkpoint(session: Session, thread_id: str, checkpoint: str) -> StepInterrupts:
+    step = StepInterrupts()
     for row in session.rows(
         "SELECT q.*, a.value AS answer FROM perdure_questions q "
         "LEFT JOIN perdure_answers a ON a.thread_id = q.thread_id AND a.id = q.answer_id "
@@ -217,14 +217,14 @@ def at_checkpoint(session: Session, thread_id: str, checkpoint: str) -> StepQues
     return step
 
 
-def find(session: Session, thread_id: str, question_id: str) -> Question | None:
+def find(session: Session, thread_id: str, question_id: str) -> InterruptRecord | None:
     row = session.row(
         "SELECT * FROM perdure_questions WHERE thread_id = ? AND id = ?", [thread_id, question_id]
     )
     return from_row(row) if row else None
 
 
-def unanswered(session: Session, thread_id: str) -> list[Question]:
+def unanswered(session: Session, thread_id: str) -> list[InterruptRecord]:
     sql = (
         "SELECT * FROM perdure_questions WHERE thread_id = ? AND answer_id IS NULL AND closed_at IS NULL "
         "ORDER BY position, asked_at"
@@ -232,7 +232,7 @@ def unanswered(session: Session, thread_id: str) -> list[Question]:
     return [from_row(row) for row in session.rows(sql, [thread_id])]
 
 
-def blocks_on(session: Session, thread_id: str, effect_id: str) -> list[Question]:
+def blocks_on(session: Session, thread_id: str, effect_id: str) -> list[InterruptRecord]:
     blocks = [question for question in unanswered(session, thread_id) if question.is_block]
     return [block for block in blocks if json.loads(block.value_json)["effect"] == effect_id]
 
@@ -244,9 +244,9 @@ def answered_and_unused(session: Session, thread_id: str) -> tuple[str, ...]:
     return tuple(row["id"] for row in session.rows(sql, [thread_id]))
 
 
-def from_row(row: Row) -> Question:
+def from_row(row: Row) -> InterruptRecord:
     same = ("id", "node", "value", "value_json", "answer_id", "version", "expires_at", "escalated_to")
-    return Question(
+    return InterruptRecord(
         **{name: row[name] for name in same},
         schema=json.loads(row["schema_json"]) if row["schema_json"] else None,
         closed=row["closed_at"] is not None,

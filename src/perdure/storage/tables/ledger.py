@@ -46,7 +46,7 @@ class Intent:
 
 
 @dataclass(frozen=True)
-class Entry:
+class EffectRecord:
     id: str
     key: str
     name: str
@@ -76,16 +76,16 @@ class Receipt:
         self.columns = [Private(encode(value)), Private(to_json(value))]
 
 
-def find(session: Session, effect_id: str) -> Entry | None:
+def find(session: Session, effect_id: str) -> EffectRecord | None:
     row = session.row("SELECT * FROM perdure_effects WHERE id = ?", [effect_id])
-    return _entry(row) if row else None
+    return _record(row) if row else None
 
 
-def calls_in(session: Session, place: str, name: str) -> list[Entry]:
+def calls_in(session: Session, place: str, name: str) -> list[EffectRecord]:
     sql = (
         "SELECT * FROM perdure_effects WHERE place = ? AND name = ? AND ordinal IS NOT NULL ORDER BY ordinal"
     )
-    return [_entry(row) for row in session.rows(sql, [place, name])]
+    return [_record(row) for row in session.rows(sql, [place, name])]
 
 
 def propose(session: Session, thread_id: str, intent: Intent, arguments: Any) -> None:
@@ -120,7 +120,7 @@ def begin(
     lease: Lease,
     intent: Intent,
     arguments: Any,
-    seen: Entry | None,
+    seen: EffectRecord | None,
     nonce: str,
     grant: str | None,
 ) -> bool:
@@ -186,7 +186,7 @@ def doubt(session: Session, effect_id: str, send: int, now: float, error: str | 
     _after_send(session, effect_id, send, changes, [now, int(error is not None), note], "doubted_at IS NULL")
 
 
-def count_lookup_errors(session: Session, entry: Entry, count: int) -> None:
+def count_lookup_errors(session: Session, entry: EffectRecord, count: int) -> None:
     _after_send(session, entry.id, entry.sends, "lookup_errors = ?", [count])
 
 
@@ -219,14 +219,14 @@ def resolve(session: Session, effect_id: str, done: bool, receipt: Any, by: str 
             mark_not_done(session, effect_id, entry.sends, f"Recorded as not done by {person}.")
 
 
-def sent_by(session: Session, thread_id: str, phase: Phase, *, undoing: bool = True) -> list[Entry]:
+def sent_by(session: Session, thread_id: str, phase: Phase, *, undoing: bool = True) -> list[EffectRecord]:
     """The entries that this thread was the last to send, latest first. `undoing`: compensations too."""
     sql = (
         "SELECT e.* FROM perdure_effect_uses u JOIN perdure_effects e ON e.id = u.effect_id "
         "JOIN perdure_sends s ON s.effect_id = e.id AND s.number = e.sends AND s.thread_id = u.thread_id "
         "WHERE u.thread_id = ? AND e.state = ? AND (? OR e.undoes IS NULL) ORDER BY s.sent_at DESC"
     )
-    return [_entry(row) for row in session.rows(sql, [thread_id, phase.value, undoing])]
+    return [_record(row) for row in session.rows(sql, [thread_id, phase.value, undoing])]
 
 
 def typed_arguments(session: Session, effect_id: str) -> dict[str, Any]:
@@ -253,9 +253,9 @@ def _after_send(
     session.execute(sql, [*values, effect_id, send])
 
 
-def _entry(row: Row) -> Entry:
+def _record(row: Row) -> EffectRecord:
     same = ("id", "key", "name", "ordinal", "fingerprint", "sends", "errors", "lookup_errors", "doubted_at")
-    return Entry(
+    return EffectRecord(
         **{name: row[name] for name in (*same, "note", "receipt", "origin", "compensated_at")},
         arguments=json.loads(row["arguments_json"]),
         phase=Phase(row["state"]),

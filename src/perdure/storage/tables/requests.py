@@ -21,7 +21,7 @@ from perdure.storage.database import Private, Row, Session
 BUSY_POLICIES = ("reject", "enqueue", "interrupt")
 
 
-class Stage(StrEnum):
+class RequestStage(StrEnum):
     """Of a turn or an update."""
 
     QUEUED = "queued"
@@ -31,7 +31,7 @@ class Stage(StrEnum):
     DROPPED = "dropped"
 
 
-class NewOrder:
+class NewRequest:
     """An order, checked and ready to store. Raises `Refused` if it could not be."""
 
     def __init__(self, id: str, kind: str, body: dict[str, Any] | None, by: Any) -> None:
@@ -44,7 +44,7 @@ class NewOrder:
 
 
 @dataclass(frozen=True)
-class Order:
+class Request:
     id: str
     kind: str
     key: str | None
@@ -65,7 +65,7 @@ class Order:
         return self.reason if self.verdict == "refused" else None
 
 
-def submit(session: Session, thread_id: str, order: NewOrder) -> None:
+def submit(session: Session, thread_id: str, order: NewRequest) -> None:
     session.put(
         "perdure_orders",
         thread_id=thread_id,
@@ -81,7 +81,11 @@ def submit(session: Session, thread_id: str, order: NewOrder) -> None:
 
 def change(session: Session, thread_id: str, order_id: str, **columns: Any) -> None:
     values = [
-        Private(brief(value, 1000)) if name == "reason" else str(value) if isinstance(value, Stage) else value
+        Private(brief(value, 1000))
+        if name == "reason"
+        else str(value)
+        if isinstance(value, RequestStage)
+        else value
         for name, value in columns.items()
     ]
     changes = ", ".join(f"{name} = ?" for name in columns)
@@ -89,16 +93,16 @@ def change(session: Session, thread_id: str, order_id: str, **columns: Any) -> N
     session.execute(sql, [*values, thread_id, order_id])
 
 
-def select(session: Session, thread_id: str, where: str, *values: Any) -> list[Order]:
+def select(session: Session, thread_id: str, where: str, *values: Any) -> list[Request]:
     sql = f"SELECT * FROM perdure_orders WHERE thread_id = ? AND {where} ORDER BY number, sent_at"
     return [_order(row) for row in session.rows(sql, [thread_id, *values])]
 
 
-def find(session: Session, thread_id: str, order_id: str) -> Order | None:
+def find(session: Session, thread_id: str, order_id: str) -> Request | None:
     return next(iter(select(session, thread_id, "id = ?", order_id)), None)
 
 
-def accepted(session: Session, thread_id: str, kind: str, key: str) -> Order | None:
+def accepted(session: Session, thread_id: str, kind: str, key: str) -> Request | None:
     found = select(session, thread_id, "kind = ? AND key = ? AND verdict = 'accepted'", kind, key)
     return next(iter(found), None)
 
@@ -146,6 +150,6 @@ def _checked(kind: str, body: dict[str, Any]) -> tuple[str | None, Any, dict[str
     return None, None, body
 
 
-def _order(row: Row) -> Order:
+def _order(row: Row) -> Request:
     same = ("id", "kind", "key", "fingerprint", "sender", "verdict", "reason", "number", "stage")
-    return Order(**{name: row[name] for name in same}, encoded=row["body"])
+    return Request(**{name: row[name] for name in same}, encoded=row["body"])

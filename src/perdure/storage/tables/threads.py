@@ -15,7 +15,7 @@ from perdure.core.messages import Execution, is_interrupt
 from perdure.core.text import brief, jsonable, to_json
 from perdure.core.types.limits import Timers
 from perdure.core.types.status import ENDED, State
-from perdure.core.validation import Options, Request
+from perdure.core.validation import Options, StartRequest
 from perdure.storage.database import Private, Row, Session
 from perdure.storage.tables import budgets, catalogue, events, interrupts, journal, labels, untracked
 from perdure.storage.tables import timers as timer_table
@@ -151,7 +151,13 @@ def next_execution(after: int = 0) -> int:
 
 
 def register(
-    session: Session, request: Request, task_queue: str, execution: int, stage: Stage, *, check: bool = True
+    session: Session,
+    request: StartRequest,
+    task_queue: str,
+    execution: int,
+    stage: Stage,
+    *,
+    check: bool = True,
 ) -> ThreadRecord:
     """Create the thread, or return the one that the same request made. Raises `Refused` otherwise."""
     thread = find(session, request.thread, lock=True)
@@ -189,7 +195,7 @@ def register(
     return thread
 
 
-def _furnish(session: Session, request: Request) -> None:
+def _furnish(session: Session, request: StartRequest) -> None:
     _keep(session, request.thread, "input", request.encoded_input, None)
     journal.note(session, request.thread, "started", request.thread, f"Graph {request.graph}.", by=request.by)
     if request.options.config.get("metadata"):
@@ -265,7 +271,7 @@ def stop(session: Session, thread: ThreadRecord, how: Stop, reason: str) -> None
     change(session, thread.execution, stopping=how, stop_reason=reason, state=state, reason=shown)
 
 
-def obstructed(session: Session, task_queue: str, graph: str, version: str | None) -> list[str]:
+def blocked_by_other_version(session: Session, task_queue: str, graph: str, version: str | None) -> list[str]:
     """Threads that some other version of the graph has blocked."""
     sql = (
         "SELECT id FROM perdure_threads WHERE state = 'blocked' "
@@ -274,11 +280,11 @@ def obstructed(session: Session, task_queue: str, graph: str, version: str | Non
     return [row["id"] for row in session.rows(sql, [task_queue, graph, version or "?"])]
 
 
-def note_run(session: Session, thread_id: str, run_id: str) -> None:
+def note_workflow_run(session: Session, thread_id: str, run_id: str) -> None:
     session.put("perdure_runs", thread_id=thread_id, run_id=run_id)
 
 
-def runs(session: Session, thread_id: str) -> set[str]:
+def workflow_runs(session: Session, thread_id: str) -> set[str]:
     return {
         row["run_id"]
         for row in session.rows("SELECT run_id FROM perdure_runs WHERE thread_id = ?", [thread_id])

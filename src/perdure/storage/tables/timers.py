@@ -15,7 +15,7 @@ THREAD = ""
 """In place of a question's id."""
 
 
-class Bell(StrEnum):
+class TimerKind(StrEnum):
     REMIND = "remind"
     REMIND_AGAIN = "remind_again"
     ESCALATE = "escalate"
@@ -26,44 +26,44 @@ class Bell(StrEnum):
 
 
 @dataclass(frozen=True)
-class Alarm:
-    question_id: str
-    bell: Bell
+class Timer:
+    interrupt_id: str
+    kind: TimerKind
     due_at: float
     detail: Any = None
 
 
-def add(session: Session, thread_id: str, alarm: Alarm, *, is_local: bool = False) -> None:
+def add(session: Session, thread_id: str, alarm: Timer, *, is_local: bool = False) -> None:
     session.put(
         "perdure_alarms",
         thread_id=thread_id,
-        question_id=alarm.question_id,
-        kind=alarm.bell.value,
+        question_id=alarm.interrupt_id,
+        kind=alarm.kind.value,
         due_at=alarm.due_at,
         detail=Private(encode(alarm.detail)),
         is_local=int(is_local),
     )
 
 
-def for_question(question_id: str, timers: Timers, now: float) -> list[Alarm]:
-    set_for: list[tuple[Bell, Any, Any]] = [
-        *((Bell.REMIND, after, None) for after in vars(timers)["remind"]),
-        (Bell.REMIND_AGAIN, timers.remind_every, timers.remind_every),
-        (Bell.ESCALATE, timers.escalate_after, timers.escalate_to),
-        (Bell.EXPIRE, timers.expire_after, [timers.on_expiry, timers.default]),
+def for_interrupt(question_id: str, timers: Timers, now: float) -> list[Timer]:
+    set_for: list[tuple[TimerKind, Any, Any]] = [
+        *((TimerKind.REMIND, after, None) for after in vars(timers)["remind"]),
+        (TimerKind.REMIND_AGAIN, timers.remind_every, timers.remind_every),
+        (TimerKind.ESCALATE, timers.escalate_after, timers.escalate_to),
+        (TimerKind.EXPIRE, timers.expire_after, [timers.on_expiry, timers.default]),
     ]
     return [
-        Alarm(question_id, bell, now + after, detail) for bell, after, detail in set_for if after is not None
+        Timer(question_id, bell, now + after, detail) for bell, after, detail in set_for if after is not None
     ]
 
 
 def set_deadline(session: Session, thread_id: str, when: datetime | float | None) -> None:
     """A number is seconds from now."""
-    clear(session, thread_id, THREAD, Bell.DEADLINE)
+    clear(session, thread_id, THREAD, TimerKind.DEADLINE)
     if isinstance(when, datetime):
-        add(session, thread_id, Alarm(THREAD, Bell.DEADLINE, when.timestamp()))
+        add(session, thread_id, Timer(THREAD, TimerKind.DEADLINE, when.timestamp()))
     elif when is not None:
-        add(session, thread_id, Alarm(THREAD, Bell.DEADLINE, time.time() + when), is_local=True)
+        add(session, thread_id, Timer(THREAD, TimerKind.DEADLINE, time.time() + when), is_local=True)
 
 
 def deadline(session: Session, thread_id: str) -> float | None:
@@ -78,7 +78,7 @@ def move_to_temporals_clock(session: Session, thread_id: str, lead: float) -> No
     session.execute(sql, [lead, thread_id])
 
 
-def clear(session: Session, thread_id: str, question_id: str, bell: Bell | None = None) -> None:
+def clear(session: Session, thread_id: str, question_id: str, bell: TimerKind | None = None) -> None:
     only, values = (" AND kind = ?", [bell.value]) if bell else ("", [])
     sql = f"DELETE FROM perdure_alarms WHERE thread_id = ? AND question_id = ?{only}"
     session.execute(sql, [thread_id, question_id, *values])
@@ -88,12 +88,13 @@ def clear_all(session: Session, thread_id: str) -> None:
     session.execute("DELETE FROM perdure_alarms WHERE thread_id = ?", [thread_id])
 
 
-def take_due(session: Session, thread_id: str, now: float) -> list[Alarm]:
+def take_due(session: Session, thread_id: str, now: float) -> list[Timer]:
     where = "FROM perdure_alarms WHERE thread_id = ? AND due_at <= ?"
     rows = session.rows(f"SELECT * {where} ORDER BY due_at, kind", [thread_id, now])
     session.execute(f"DELETE {where}", [thread_id, now])
     return [
-        Alarm(row["question_id"], Bell(row["kind"]), row["due_at"], decode(row["detail"])) for row in rows
+        Timer(row["question_id"], TimerKind(row["kind"]), row["due_at"], decode(row["detail"]))
+        for row in rows
     ]
 
 
