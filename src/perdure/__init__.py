@@ -1,11 +1,12 @@
 """Run unmodified LangGraph graphs durably on Temporal.
 
-The names below and `perdure.testing` are the public Python API. Every other module is private.
+The public Python API is the names below, `perdure.gateway` and `perdure.testing`. All else is private.
 """
 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from perdure.core.codec.released_names import make_importable as _make_importable
 from perdure.core.errors import (
     BadValue,
     Expired,
@@ -83,6 +84,8 @@ __all__ = [
     "timed",
     "wait_for",
 ]
+
+_make_importable()
 
 # Loaded on first use: Temporal's SDK and LangGraph take about a second to import.
 _HOMES = {

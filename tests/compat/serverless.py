@@ -13,14 +13,14 @@ from temporalio.api.common.v1 import Payload
 from temporalio.common import RawValue
 from temporalio.testing import ActivityEnvironment
 
-from perdure._backend import Backend
-from perdure._cipher import Cipher
-from perdure._settings import Settings
-from perdure._temporal.converter import converter
 from perdure.client import Client
-from perdure.effects.narration import Courier
-from perdure.graphs.served import ServedGraph
+from perdure.control.backend import Backend
+from perdure.core.codec.cipher import Cipher
+from perdure.core.settings import Settings
+from perdure.engine.loader.served import ServedGraph
 from perdure.storage.schema import set_up_langgraph
+from perdure.tasks.events import EventFlusher
+from perdure.temporal.converter import converter
 from perdure.worker import _activities
 
 PAYLOADS = converter(Cipher(None)).payload_converter
@@ -37,7 +37,7 @@ async def serverless(home, graph, **settings):
     backend = await Backend.open(Settings(home=home, mode="step", **settings), {"target_host": "unused"})
     temporal = AsyncMock(namespace="default")
     backend.temporal = AsyncMock(return_value=temporal)
-    courier = Courier(backend.database)
+    courier = EventFlusher(backend.database)
     try:
         await backend.database.read(set_up_langgraph)
         queues = _activities(backend, [ServedGraph("g", graph)], courier, deque(), lambda _: None, None)

@@ -7,9 +7,9 @@ import sys
 
 import pytest
 
-from perdure.graphs.outline import Outline
-from perdure.graphs.outlining import outline_of
-from perdure.graphs.signature import Signature
+from perdure.core.types.graph_version import GraphVersion
+from perdure.engine.versions.code_hash import CodeHash
+from perdure.engine.versions.graph_version import version_of
 
 # As text, because the hash covers the whole file.
 SOURCE = """\
@@ -63,19 +63,19 @@ def released_digest(module):
 
 
 def test_a_nodes_code_keeps_its_hash(module):
-    assert Signature([module.graph.nodes["ask"].bound]).digest == released_digest(module)
+    assert CodeHash([module.graph.nodes["ask"].bound]).digest == released_digest(module)
 
 
 def test_a_graph_keeps_its_outline(module):
     code = hashlib.sha256((digest_of(b"[]") + released_digest(module)).encode()).hexdigest()
-    assert outline_of(module.graph, "build-1").model_dump_json() == STORED.replace("CODE", code)
+    assert version_of(module.graph, "build-1").model_dump_json() == STORED.replace("CODE", code)
 
 
 def test_a_stored_outline_keeps_its_version():
-    assert Outline.model_validate_json(STORED).version == "d18a69127279cf6c"
+    assert GraphVersion.model_validate_json(STORED).version == "d18a69127279cf6c"
 
 
 def test_an_outline_with_a_subgraph_and_defaults_keeps_its_version():
     node = {"triggers": [], "next": None, "inner": json.loads(STORED)}
     outline = {"nodes": {"outer": node}, "fields": {"a": {"channel": "Topic"}}, "code": ""}
-    assert Outline.model_validate_json(json.dumps(outline)).version == "7576714978668d35"
+    assert GraphVersion.model_validate_json(json.dumps(outline)).version == "7576714978668d35"

@@ -13,9 +13,9 @@ from langgraph.prebuilt import ToolNode
 from typing_extensions import TypedDict
 
 import perdure
-from perdure._digest import digest
-from perdure.storage.audiences import of_policy
-from perdure.storage.labels import label
+from perdure.core.codec.digest import digest
+from perdure.storage.tables.audiences import of_policy
+from perdure.storage.tables.labels import label
 from tests.compat.serverless import serverless
 
 FIVE_EUROS = "a160a3dbffb7467f02d2acc1f477a9a986a8f3dbb21352791dcb7f1e091906cc"

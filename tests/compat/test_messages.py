@@ -5,7 +5,7 @@ import json
 import pytest
 from pydantic import TypeAdapter
 
-from perdure._messages import (
+from perdure.core.messages import (
     Advance,
     Agenda,
     Decide,
@@ -13,15 +13,15 @@ from perdure._messages import (
     Ended,
     Execution,
     Finish,
-    OpenQuestion,
+    OpenInterrupt,
     Outcome,
-    Park,
-    Parked,
     Register,
     Registered,
     Rejoin,
     Signal,
     Start,
+    Suspend,
+    Suspended,
     Work,
 )
 from tests.compat.pinned import fields_of, losses, pinned
@@ -35,10 +35,10 @@ MESSAGES = {
     "ended": Ended,
     "execution": Execution,
     "finish": Finish,
-    "open question": OpenQuestion,
+    "open question": OpenInterrupt,
     "outcome": Outcome,
-    "park": Park,
-    "parked": Parked,
+    "park": Suspend,
+    "parked": Suspended,
     "register": Register,
     "registered": Registered,
     "rejoin": Rejoin,

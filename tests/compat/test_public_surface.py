@@ -10,12 +10,12 @@ import pytest
 from pydantic import TypeAdapter
 from typer.main import get_command
 
-from perdure._metrics import registry
-from perdure._settings import Settings
 from perdure.cli.commands import app
+from perdure.control.metrics import registry
+from perdure.core.settings import Settings
+from perdure.engine.loader.config_file import _File as GraphTables
 from perdure.gateway import create_app
 from perdure.gateway.options import _File as GatewayTables
-from perdure.graphs.config_file import _File as GraphTables
 from perdure.testing import Harness
 from tests.compat.pinned import fields_of, losses, pinned, without_prose
 from tests.compat.serverless import serverless

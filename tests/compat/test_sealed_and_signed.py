@@ -9,10 +9,10 @@ import pytest
 from temporalio.api.common.v1 import Payload
 
 import perdure
-from perdure._cipher import Cipher
-from perdure._temporal.converter import converter
-from perdure._webhook import post
-from perdure.approvals.signing import sign, verify
+from perdure.control.webhook import post
+from perdure.core.codec.cipher import Cipher
+from perdure.core.codec.signing import sign, verify
+from perdure.temporal.converter import converter
 from tests.compat.pinned import pinned
 from tests.compat.serverless import serverless
 from tests.compat.test_identifiers import chain

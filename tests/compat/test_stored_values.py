@@ -13,16 +13,16 @@ import pytest
 from langgraph.types import Send
 
 import perdure
-from perdure._errors import Invalid
-from perdure._errors import Unknown as NoSuchThread
-from perdure._findings import Change, Divergence, Mechanism, Step
-from perdure.effects.guarding import RejectedCall
+from perdure.core.codec.decoding import decode
+from perdure.core.codec.encoding import encode, fingerprint
+from perdure.core.codec.views import comparable
+from perdure.core.errors import Invalid
+from perdure.core.errors import Unknown as NoSuchThread
+from perdure.core.types.replay import Change, Divergence, Mechanism, Step
+from perdure.effects.approval import RejectedCall
+from perdure.engine.loader.served import BrokenFactory
+from perdure.engine.pregel.inputs import describe
 from perdure.gateway import Caller
-from perdure.graphs.inputs import describe
-from perdure.graphs.served import BrokenFactory
-from perdure.storage.decoding import decode
-from perdure.storage.encoding import encode, fingerprint
-from perdure.storage.views import comparable
 from perdure.testing import CrashReport, CrashRun
 from tests.compat.pinned import pinned
 

@@ -17,11 +17,11 @@ from temporalio.worker import (
     WorkflowOutboundInterceptor,
 )
 
-from perdure._cipher import Cipher
-from perdure._messages import CANCELLED, PLAN, RING, Advance
-from perdure._temporal.connection import runtime
-from perdure._temporal.converter import converter
+from perdure.core.codec.cipher import Cipher
+from perdure.core.messages import CANCELLED, PLAN, TIMER_FIRED, Advance
 from perdure.replay.record import read_file
+from perdure.temporal.connection import runtime
+from perdure.temporal.converter import converter
 from perdure.workflows import PerdurePrune, PerdureThread
 from perdure.workflows.calls import advance, is_up_to_date
 from tests.compat.serverless import EXECUTION, PAYLOADS, payload, serverless
@@ -47,7 +47,7 @@ def test_the_workflows_keep_their_types_signals_and_query():
 
 
 def test_the_workflows_own_signals_and_its_planning_activity_keep_their_names():
-    assert (RING, CANCELLED, PLAN) == ("perdure.ring", "perdure.cancelled", "perdure.plan")
+    assert (TIMER_FIRED, CANCELLED, PLAN) == ("perdure.ring", "perdure.cancelled", "perdure.plan")
 
 
 def test_each_queue_serves_the_released_activities(worker):

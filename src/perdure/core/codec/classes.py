@@ -5,6 +5,7 @@ import sys
 from functools import reduce
 from weakref import WeakValueDictionary
 
+from perdure.core.codec.released_names import STORED_AS
 from perdure.core.errors import BadValue
 
 # Classes with no importable name: made inside a function, or a generic model with its arguments.
@@ -18,7 +19,8 @@ _SLOTTED_RECORDS = {
 
 
 def name_of(cls: type) -> tuple[str, str]:
-    name = cls.__module__, cls.__qualname__
+    """The module and the name that a stored value of this class carries."""
+    name = STORED_AS.get(cls.__module__, cls.__module__), cls.__qualname__
     if getattr(sys.modules.get(name[0]), name[1], None) is not cls:
         _unimportable[name] = cls
     return name
