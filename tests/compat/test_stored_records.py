@@ -161,7 +161,7 @@ async def test_checkpoints_keep_their_metadata_keys(tmp_path):
 
 
 def test_an_export_is_written_with_the_released_header_and_fields(tmp_path):
-    released, copy = Path(__file__).parents[1] / "histories" / "compensated.perdure.gz", tmp_path / "copy"
+    released, copy = Path(__file__).parent / "histories" / "compensated.perdure.gz", tmp_path / "copy"
     write_file(read_file(released), copy)
     header, body = map(json.loads, gzip.decompress(copy.read_bytes()).split(b"\n", 1))
     assert (header["format"], header["version"]) == ("perdure-export", 1)

@@ -27,7 +27,7 @@ from perdure.workflows.calls import advance, is_up_to_date
 from tests.compat.serverless import EXECUTION, PAYLOADS, payload, serverless
 from tests.compat.test_identifiers import chain, pays
 
-HISTORIES = Path(__file__).parents[1] / "histories"
+HISTORIES = Path(__file__).parent / "histories"
 ON_EVERY_QUEUE = {f"perdure.{each}" for each in ("register", "park", "finish", "rejoin", "decide", "notify")}
 
 

@@ -4,9 +4,13 @@ import asyncio
 import inspect
 import operator
 import textwrap
+import uuid
 from typing import Annotated, Any
 
+from langgraph.channels import DeltaChannel
 from langgraph.graph import START, StateGraph
+from temporalio.api.common.v1 import WorkflowExecution
+from temporalio.api.workflowservice.v1 import ResetWorkflowExecutionRequest
 from typing_extensions import TypedDict
 
 from perdure.core.messages import PLAN
@@ -105,3 +109,24 @@ async def rows(client):
         return {t["name"]: session._rows(f"SELECT * FROM {t['name']}", ()) for t in session.rows(sql)}
 
     return {name: found for name, found in (await client._database.read(count)).items() if found}
+
+
+class Deltas(TypedDict):
+    log: Annotated[list, DeltaChannel(lambda held, writes: held + [x for write in writes for x in write])]
+
+
+async def reset(client, id, run, event_id):
+    temporal = await client._backend.temporal()
+    request = ResetWorkflowExecutionRequest(
+        namespace=temporal.namespace,
+        workflow_execution=WorkflowExecution(workflow_id=id, run_id=run.run_id),
+        workflow_task_finish_event_id=event_id,
+        request_id=uuid.uuid4().hex,
+    )
+    await temporal.workflow_service.reset_workflow_execution(request)
+
+
+def points(run):
+    return [
+        event.event_id for event in run.events if event.HasField("workflow_task_completed_event_attributes")
+    ]

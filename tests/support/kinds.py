@@ -8,7 +8,7 @@ from perdure.tasks.crash_points import Point
 from tests.graphs.counting import counting
 from tests.support.bank import Bank
 from tests.support.chat import Gate
-from tests.support.graphs import asked, at_once, histories, in_turn, node, signal, until
+from tests.support.graphs import asked, at_once, histories, in_turn, node, points, reset, signal, until
 
 KINDS = {}
 
@@ -155,8 +155,6 @@ class Stock(Kind):
 
 class Reset(Kind):
     async def live(self, client, id):
-        from tests.test_time_travel import points, reset
-
         thread, question = await asked(client, id=id)
         await thread.answer(question.id, "yes")
         await thread.result()
