@@ -1,6 +1,6 @@
 """Recorded threads of each kind. If one no longer replays, the change would break threads that are open.
 
-To record a new kind, add it to `tests/support/kinds.py` and run `uv run pytest -m record`. A file that is
+To record a new kind, add it to `tests/support/kinds.py` and run `pytest -m record`. A file that is
 there is never written again: it stands for threads that a release has made.
 """
 
