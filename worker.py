@@ -23,8 +23,8 @@ from temporalio.worker import (
 )
 
 from perdure.activities import Bookkeeping, GraphTasks, Judging, Notifying, Pruning
+from perdure.control import delivery
 from perdure.control.backend import Backend
-from perdure.control.upgrades import Upkeep
 from perdure.core.errors import Refused, Unavailable
 from perdure.core.messages import FINISH, SUSPEND, graph_queue
 from perdure.core.settings import Settings
@@ -93,7 +93,7 @@ async def serve(
         with ExitStack() as stack:
             for queue in activities:
                 stack.enter_context(backend.serving(queue, long_lived=long_lived))
-            await _wake_obstructed(backend, graphs)
+            await _wake_blocked(backend, graphs)
             yield stopped
     finally:
         looking.cancel()
@@ -123,9 +123,9 @@ def _activities(
             database, settings.signing_key, AuthorizerCaller(rules.authorizer, loop), notify, latest
         )
         notifying = Notifying(database, settings, rules.notify, loop)
-        return [books.register, books.park, books.finish, books.rejoin, judging.decide, notifying.notify]
+        return [books.register, books.suspend, books.finish, books.rejoin, judging.decide, notifying.notify]
 
-    activities = {settings.task_queue: [*shared(Rules()), Pruning(database, settings).prune]}
+    activities = {settings.task_queue: [*shared(Rules()), Pruning(backend).prune]}
     for graph in graphs:
         authority, hook = (
             AuthorizerCaller(graph.rules.authorizer, loop),
@@ -154,7 +154,7 @@ def _deployment(settings: Settings) -> WorkerDeploymentConfig | None:
     return WorkerDeploymentConfig(version, True, VersioningBehavior.PINNED)
 
 
-async def _wake_obstructed(backend: Backend, graphs: Sequence[ServedGraph]) -> None:
+async def _wake_blocked(backend: Backend, graphs: Sequence[ServedGraph]) -> None:
     """This worker may be the rollback that they are waiting for."""
     for graph in graphs:
         find = functools.partial(
@@ -164,7 +164,7 @@ async def _wake_obstructed(backend: Backend, graphs: Sequence[ServedGraph]) -> N
             version=graph.version,
         )
         for thread_id in await backend.database.read(find):
-            await Upkeep(backend).wake(thread_id, None)
+            await delivery.wake(backend, thread_id, None)
 
 
 async def _let_settle(client: Client, thread_ids: Collection[str]) -> None:

@@ -10,20 +10,25 @@ from temporalio.exceptions import ApplicationError
 from perdure.activities.payloads import read_start
 from perdure.core import messages as m
 from perdure.core.errors import Refused
+from perdure.core.lifecycle import Stage, Trigger
 from perdure.core.settings import Settings
 from perdure.core.text import brief
 from perdure.core.types.status import ENDED, State
-from perdure.core.validation import StartRequest
+from perdure.core.types.thread import ThreadRecord
+from perdure.core.validation import NewRequest, StartRequest
 from perdure.storage.database import Database, Session
 from perdure.storage.tables import requests as request_table
-from perdure.storage.tables import threads
-from perdure.storage.tables.requests import NewRequest
-from perdure.storage.tables.threads import Stage, ThreadRecord
-from perdure.threads import requests, runs, suspension
+from perdure.storage.tables import results, threads
+from perdure.threads import requests, runs, suspension, transitions
 
 MAX_SHOWN_BYTES = 4096
 """A question or result over this size stays out of Temporal's history."""
-MAX_SHOWN_QUESTIONS = 100
+MAX_SHOWN_INTERRUPTS = 100
+_ENDINGS = {
+    State.COMPLETED: Trigger.COMPLETED,
+    State.FAILED: Trigger.FAILED,
+    State.CANCELLED: Trigger.CANCELLED,
+}
 
 
 class Bookkeeping:
@@ -38,10 +43,10 @@ class Bookkeeping:
             thread = _take_on(session, request, read_start(request, self._settings.signing_key))
             lease = self._settings.lease_seconds
             start = m.Start(
-                graph=thread.graph, execution=thread.execution, lease_seconds=lease, show_result=True
+                graph=thread.run.graph, execution=thread.execution, lease_seconds=lease, show_result=True
             )
             ended = (
-                _ending(session, thread.id, thread.state, thread.reason, True)
+                _ending(session, thread.id, thread.state, thread.lifecycle.reason, True)
                 if thread.state in ENDED
                 else None
             )
@@ -53,7 +58,7 @@ class Bookkeeping:
             raise ApplicationError(brief(refusal.reason, 1000), type="Refused", non_retryable=True) from None
 
     @activity.defn(name=m.SUSPEND)
-    async def park(self, request: m.Suspend) -> m.Suspended:
+    async def suspend(self, request: m.Suspend) -> m.Suspended:
         self._latest.append(request.execution.thread)
         return await self._database.write(lambda session: _suspend(session, request))
 
@@ -63,7 +68,7 @@ class Bookkeeping:
         self._latest.append(execution.thread)
 
         def change(session: Session) -> m.Ended:
-            runs.end(session, execution, request.state, request.reason)
+            transitions.apply(session, execution, _ENDINGS[request.state], request.reason)
             if following := runs.following(session, execution):
                 return m.Ended(state=request.state, next=following)
             thread = threads.find(session, execution.thread)
@@ -81,10 +86,10 @@ class Bookkeeping:
             thread = threads.get(session, request.execution.thread, lock=True)
             if thread.state in ENDED and run_id not in threads.workflow_runs(session, thread.id):
                 with suppress(Refused):
-                    number = threads.next_execution(after=thread.execution.number + 1)
-                    thread = threads.reopen(session, thread.id, number, Stage.LAUNCHED)
+                    number = runs.next_execution(after=thread.execution.number + 1)
+                    thread = runs.retry(session, thread.id, number, is_launched=True)
             if thread.state in ENDED:
-                return _ending(session, thread.id, thread.state, thread.reason, request.show_result)
+                return _ending(session, thread.id, thread.state, thread.lifecycle.reason, request.show_result)
             return m.Ended(state=thread.state, next=thread.execution)
 
         try:
@@ -97,14 +102,14 @@ def _take_on(session: Session, request: m.Register, wanted: StartRequest | NewRe
     """A new thread, an order that gives an ended one more to do, or (None) a retry."""
     thread_id, number = request.execution.thread, request.execution.number
     if isinstance(wanted, StartRequest):
-        return threads.register(session, wanted, request.task_queue, number, Stage.LAUNCHED)
+        return runs.register(session, wanted, request.task_queue, number, Stage.LAUNCHED)
     if wanted is None:
-        return threads.reopen(session, thread_id, number, Stage.LAUNCHED)
+        return runs.retry(session, thread_id, number, is_launched=True)
     threads.get(session, thread_id, lock=True)
-    request_table.submit(session, thread_id, wanted)
-    if refusal := requests.decide(session, thread_id, wanted.id, execution=number).refusal:
+    request_table.insert(session, thread_id, wanted)
+    if refusal := requests.decide(session, thread_id, wanted.id, launch=number).refusal:
         raise Refused(refusal)
-    threads.mark_launched(session, request.execution)
+    transitions.apply(session, request.execution, Trigger.LAUNCHED)
     return threads.get(session, thread_id)
 
 
@@ -119,7 +124,7 @@ def _suspend(session: Session, request: m.Suspend) -> m.Suspended:
         reason=reason and brief(reason),
         questions=tuple(
             m.OpenInterrupt(id=each.id, node=each.node, value=_if_small(each.value_json))
-            for each in open_now[:MAX_SHOWN_QUESTIONS]
+            for each in open_now[:MAX_SHOWN_INTERRUPTS]
         ),
         answered=answered,
         wake=state is State.RUNNING and not answered,
@@ -128,7 +133,7 @@ def _suspend(session: Session, request: m.Suspend) -> m.Suspended:
 
 def _ending(session: Session, thread_id: str, state: State, reason: str | None, show_result: bool) -> m.Ended:
     if state is State.COMPLETED and show_result:
-        result = _if_small(json.dumps(threads.read_json(session, thread_id, "result")))
+        result = _if_small(json.dumps(results.read_json(session, thread_id, "result")))
         return m.Ended(state=state, reason=reason, result=result or m.TOO_LARGE)
     return m.Ended(state=state, reason=reason)
 

@@ -38,7 +38,7 @@ class Notifying:
         def read(session: Session) -> list[Notice]:
             thread = threads.find(session, execution.thread)
             return (
-                notices.undelivered(session, thread.id, thread.graph, thread.state not in ENDED)
+                notices.undelivered(session, thread.id, thread.run.graph, thread.state not in ENDED)
                 if thread
                 else []
             )

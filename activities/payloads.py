@@ -6,15 +6,15 @@ from typing import Any
 from perdure.core.codec import signing
 from perdure.core.codec.secrets import redact
 from perdure.core.errors import Refused
-from perdure.core.messages import ANSWER_SIGNAL, PAUSE_PREFIX, RESUME_SIGNAL, Register, Signal
+from perdure.core.interrupts import InterruptKind
+from perdure.core.messages import ANSWER_SIGNAL, RESUME_SIGNAL, Register, Signal
 from perdure.core.text import brief
-from perdure.core.validation import StartRequest
+from perdure.core.types.thread import ThreadRecord
+from perdure.core.validation import NewAnswer, NewRequest, StartRequest
 from perdure.storage.database import Session
+from perdure.storage.tables import answers as answer_table
 from perdure.storage.tables import requests as request_table
-from perdure.storage.tables.requests import NewRequest
-from perdure.storage.tables.threads import ThreadRecord
 from perdure.threads import answers, requests
-from perdure.threads.answers import Answer
 
 _START = '{"graph": "NAME", "input": {...}}'
 _START_OPTIONS = ("context", "config", "by", "budget", "deadline", "timers")
@@ -62,7 +62,7 @@ def is_request(session: Session, thread: ThreadRecord, signal: Signal) -> bool:
     if signal.name != RESUME_SIGNAL or _stored(signal.body, "answer_id"):
         return signal.name not in (ANSWER_SIGNAL, RESUME_SIGNAL)
     is_known = request_table.find(session, thread.id, _stored(signal.body, "order_id") or signal.id)
-    return bool(is_known or thread.stopping or thread.obstacle)
+    return bool(is_known or thread.lifecycle.is_held)
 
 
 def store_request(session: Session, thread_id: str, signal: Signal, signing_key: str | None) -> str:
@@ -72,9 +72,9 @@ def store_request(session: Session, thread_id: str, signal: Signal, signing_key:
     try:
         if signing_key:
             raise Refused(_needs_the_client(signal.name))
-        request_table.submit(session, thread_id, _request(signal.id, signal.name, signal.body))
+        request_table.insert(session, thread_id, _request(signal.id, signal.name, signal.body))
     except Refused as refusal:
-        request_table.submit(session, thread_id, NewRequest(signal.id, signal.name, None, None))
+        request_table.insert(session, thread_id, NewRequest(signal.id, signal.name, None, None))
         requests.decide(session, thread_id, signal.id, objection=refusal.reason)
     return signal.id
 
@@ -82,17 +82,17 @@ def store_request(session: Session, thread_id: str, signal: Signal, signing_key:
 def store_answers(session: Session, thread_id: str, signal: Signal, signing_key: str | None) -> list[str]:
     """Likewise. Returns the ids of its answers."""
     try:
-        if (stored := _stored(signal.body, "answer_id")) and answers.exists(session, thread_id, stored):
+        if (stored := _stored(signal.body, "answer_id")) and answer_table.exists(session, thread_id, stored):
             return [stored]
         sent = _resumes(signal) if signal.name == RESUME_SIGNAL else [_answer(signal)]
     except Refused as refusal:
-        answers.submit(
-            session, thread_id, Answer(signal.id, "", redact(signal.body or ""), None), refusal.reason
+        answers.store(
+            session, thread_id, NewAnswer(signal.id, "", redact(signal.body or ""), None), refusal.reason
         )
         return [signal.id]
     unsigned = _unsigned(signing_key, thread_id, signal)
     for answer in sent:
-        answers.submit(session, thread_id, answer, unsigned)
+        answers.store(session, thread_id, answer, unsigned)
     return [answer.id for answer in sent]
 
 
@@ -129,7 +129,7 @@ def _stored(body: str | None, key: str) -> str | None:
     return brief(stored) if isinstance(stored, str) else None
 
 
-def _answer(signal: Signal) -> Answer:
+def _answer(signal: Signal) -> NewAnswer:
     given = _object(
         signal.body,
         "answer signal",
@@ -138,18 +138,22 @@ def _answer(signal: Signal) -> Answer:
     )
     if not isinstance(given.get("interrupt_id"), str) or "value" not in given:
         raise Refused(f"The answer signal needs an interrupt_id and a value. Send {_ANSWER}.")
-    if given["interrupt_id"].startswith(PAUSE_PREFIX):
+    if InterruptKind.of(given["interrupt_id"]) is InterruptKind.BREAKPOINT:
         raise Refused("A breakpoint takes no answer. Send the resume signal.")
-    return Answer(signal.id, given["interrupt_id"], given["value"], given.get("by"), given.get("roles", ()))
+    return NewAnswer(
+        signal.id, given["interrupt_id"], given["value"], given.get("by"), given.get("roles", ())
+    )
 
 
-def _resumes(signal: Signal) -> list[Answer]:
+def _resumes(signal: Signal) -> list[NewAnswer]:
     given = (
         {} if signal.body in ("", "null") else _object(signal.body, "resume signal", '{"by": "NAME"}', {"by"})
     )
     if not signal.pauses:
         raise Refused("The thread was not paused at a breakpoint when the resume signal arrived.")
-    return [Answer(f"{signal.id}-{n}", pause, None, given.get("by")) for n, pause in enumerate(signal.pauses)]
+    return [
+        NewAnswer(f"{signal.id}-{n}", pause, None, given.get("by")) for n, pause in enumerate(signal.pauses)
+    ]
 
 
 def _object(body: str | None, what: str, example: str, keys: set[str]) -> dict[str, Any]:

@@ -14,8 +14,8 @@ from perdure.core.types.status import ENDED, State
 from perdure.storage.database import Database, Session
 from perdure.storage.tables import interrupts, notices, threads
 from perdure.storage.tables import timers as timer_table
+from perdure.storage.tables.answers import Verdict
 from perdure.threads import answers, requests, runs, timers
-from perdure.threads.answers import Verdict
 from perdure.threads.authorizer import AuthorizerCaller
 
 _WAKING = ("pause", "resume", "update", "wake")
@@ -41,11 +41,11 @@ class Deciding:
             read = await self._database.write(lambda session: self._read(session, request, lead))
             if isinstance(read, m.Decided):
                 return read
-            verdicts = [await self._judge(thread_id, answer_id) for answer_id in read]
+            verdicts = [await self._decide_answer(thread_id, answer_id) for answer_id in read]
         except Refused as refusal:
             return m.Decided(refused=brief(refusal.reason, 1000))
         return m.Decided(
-            answered=tuple(verdict.interrupt_id for verdict in verdicts if verdict.settles),
+            answered=tuple(verdict.interrupt_id for verdict in verdicts if verdict.has_won),
             refused=next((verdict.reason for verdict in verdicts if verdict.reason), None),
         )
 
@@ -57,7 +57,7 @@ class Deciding:
         if signal.name == m.TIMER_FIRED:
             if is_ours and thread.state not in ENDED:
                 timers.fire_due(session, thread, signal.now, self._notify)
-                wake = thread.obstacle is not None
+                wake = thread.lifecycle.blocker is not None
         elif signal.name == m.CANCELLED:
             if is_ours:
                 requests.take_cancellation(session, thread.id, signal.id)
@@ -73,21 +73,21 @@ class Deciding:
         return m.Decided(
             answered=interrupts.answered_and_unused(session, thread.id),
             refused=refused,
-            stop=thread.stopping is not None and thread.state is State.RUNNING,
+            stop=thread.lifecycle.stopping is not None and thread.state is State.RUNNING,
             wake=wake,
             agenda=m.Agenda() if thread.state in ENDED else notices.agenda(session, thread.id),
             next=runs.following(session, request.execution),
         )
 
-    async def _judge(self, thread_id: str, answer_id: str) -> Verdict:
+    async def _decide_answer(self, thread_id: str, answer_id: str) -> Verdict:
         if verdict := await self._database.write(
             lambda session: answers.decide(session, thread_id, answer_id)
         ):
             return verdict
         asked = await self._database.read(
-            lambda session: answers.for_authorizer(session, thread_id, answer_id)
+            lambda session: answers.authorization_for(session, thread_id, answer_id)
         )
         objection = await asyncio.to_thread(self._authority.objection, asked)
         return await self._database.write(
-            lambda session: answers.decide_finally(session, thread_id, answer_id, objection)
+            lambda session: answers.decide_authorized(session, thread_id, answer_id, objection)
         )

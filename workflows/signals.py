@@ -6,6 +6,7 @@ from typing import Any
 from temporalio import workflow
 
 from perdure.core import messages as m
+from perdure.core.interrupts import InterruptKind
 from perdure.core.types.status import State
 from perdure.workflows.signal_queue import SignalQueue
 
@@ -25,7 +26,11 @@ class Signals:
     @workflow.signal
     def resume(self, *arguments: Any) -> None:
         """Lift a pause, or go past the static breakpoint that holds the thread now."""
-        pauses = tuple(each.id for each in self._open_questions() if each.id.startswith(m.PAUSE_PREFIX))
+        pauses = tuple(
+            each.id
+            for each in self._open_questions()
+            if InterruptKind.of(each.id) is InterruptKind.BREAKPOINT
+        )
         self._inbox.receive(m.RESUME_SIGNAL, arguments, pauses)
 
     @workflow.signal
@@ -77,8 +82,8 @@ class Signals:
             "graph": self._graph,
             "state": now.state.value,
             "reason": now.reason,
-            "interrupts": [_shown(q) for q in questions if m.is_interrupt(q.id)],
-            "blocked": [_shown(q) for q in questions if q.id.startswith((m.BLOCK_PREFIX, m.BUDGET_PREFIX))],
+            "interrupts": [_shown(q) for q in questions if InterruptKind.of(q.id).is_listed],
+            "blocked": [_shown(q) for q in questions if InterruptKind.of(q.id).blocks],
             "last_signal_refused": self._inbox.last_refusal,
             "result": json.loads(self._ended.result) if self._ended and self._ended.result else None,
         }

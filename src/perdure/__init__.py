@@ -35,9 +35,9 @@ from perdure.core.types.status import (
 
 if TYPE_CHECKING:
     from perdure.client import Client, Thread
-    from perdure.control.forks import replay_export
     from perdure.core.types.declaration import Absent, Done, Pending, Unknown
     from perdure.effects.decorator import effect, idempotency_key
+    from perdure.replay.api import replay_export
     from perdure.sdk.embedded import embedded
     from perdure.tasks.artifacts import Artifact
     from perdure.tasks.waits import Callback, sleep, timed, wait_for
@@ -94,7 +94,7 @@ _HOMES = {
     **dict.fromkeys(["Absent", "Done", "Pending", "Unknown"], "perdure.core.types.declaration"),
     **dict.fromkeys(["effect", "idempotency_key"], "perdure.effects.decorator"),
     **dict.fromkeys(["Callback", "sleep", "timed", "wait_for"], "perdure.tasks.waits"),
-    "replay_export": "perdure.control.forks",
+    "replay_export": "perdure.replay.api",
     "Artifact": "perdure.tasks.artifacts",
 }
 

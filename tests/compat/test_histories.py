@@ -10,8 +10,8 @@ import pytest
 from temporalio.api.history.v1 import History
 
 import perdure
-from perdure.control.forks import replay_record
 from perdure.replay import temporal
+from perdure.replay.api import replay_record
 from perdure.replay.record import read_file, write_file
 from tests.graphs.counting import NapsBeforeDoubling
 from tests.support.kinds import KINDS

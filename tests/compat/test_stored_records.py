@@ -13,18 +13,18 @@ from langgraph.types import interrupt
 from pydantic import TypeAdapter
 
 import perdure
+from perdure.core.lifecycle import Stage, Stop
 from perdure.core.types.shape import Shape
 from perdure.engine.loader.targets import Target
 from perdure.engine.pregel.loop_classes import _EDITS
 from perdure.replay.record import Record, read_file, write_file
 from perdure.storage.schema import scripts
 from perdure.storage.tables.agui_runs import Run
+from perdure.storage.tables.answers import VerdictKind
 from perdure.storage.tables.ledger import Phase
 from perdure.storage.tables.requests import RequestStage as RequestStage
-from perdure.storage.tables.threads import Stage, Stop
 from perdure.storage.tables.timers import TimerKind
 from perdure.tasks.crash_points import Point
-from perdure.threads.answers import VerdictKind
 from tests.compat.pinned import fields_of, losses, pinned
 from tests.compat.serverless import EXECUTION, serverless
 from tests.compat.test_identifiers import chain, pays

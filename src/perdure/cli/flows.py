@@ -17,11 +17,11 @@ from perdure.core.codec import signing
 from perdure.core.errors import Refused
 from perdure.core.settings import load_settings
 from perdure.core.types.status import State
+from perdure.core.types.thread import ThreadRecord
 from perdure.core.validation import checked_name
 from perdure.engine.loader.project import Project
 from perdure.engine.loader.targets import Target, find_config, resolve
 from perdure.storage.tables import threads
-from perdure.storage.tables.threads import ThreadRecord
 from perdure.temporal.connection import configured_target
 
 SHOWN_THREADS = 50
@@ -58,7 +58,7 @@ async def run(screen: Screen, spec: str | None, new: NewThread, ignore: Sequence
         graph = target.load()
         known = await backend.database.read(lambda session: threads.find(session, thread_id))
         async with own_worker(backend, target, graph, thread_id, screen) as broken:
-            if new.is_bare and known and known.graph == target.name:
+            if new.is_bare and known and known.run.graph == target.name:
                 thread = client.thread(thread_id)
             else:
                 thread = await new.start(client, target.name, thread_id)
@@ -122,7 +122,7 @@ async def stop(screen: Screen, thread_id: str, action: _Action, wait: bool) -> i
 async def compensate(screen: Screen, thread_id: str, by: str | None, wait: bool) -> int:
     code = await act(screen, thread_id, lambda thread: thread.compensate(by=by), wait)
     async with await connect() as client:  # it is done if the thread is as it was, even if that is "failed"
-        return code if (await client.thread(thread_id)._record()).compensating else Exit.DONE
+        return code if (await client.thread(thread_id)._record()).lifecycle.compensating else Exit.DONE
 
 
 async def usage(screen: Screen, thread_id: str, agent: str | None) -> int:
@@ -183,13 +183,17 @@ async def _worker_if_needed(
     client: Client, thread: Thread, screen: Screen
 ) -> AsyncIterator["asyncio.Future[None] | None"]:
     backend, record = client._backend, await thread._record()
-    if not backend.server or not record.source or await backend.is_served(record.task_queue, record.graph):
+    if (
+        not backend.server
+        or not record.code.source
+        or await backend.is_served(record.info.task_queue, record.run.graph)
+    ):
         yield None
         return
-    target = recalled(record.source)
+    target = recalled(record.code.source)
     await backend.warm_up()
     graph = target.load()
-    backend.settings = backend.settings.model_copy(update={"task_queue": record.task_queue})
+    backend.settings = backend.settings.model_copy(update={"task_queue": record.info.task_queue})
     async with own_worker(backend, target, graph, thread.id, screen) as broken:
         yield broken
 
@@ -211,10 +215,11 @@ async def _leave_to_workers(client: Client, thread: Thread, screen: Screen, wait
 async def _note_if_unserved(client: Client, record: ThreadRecord, screen: Screen) -> bool:
     """Returns whether all is well."""
     if is_stranded := record.state is State.RUNNING and not await client._backend.is_served(
-        record.task_queue, record.graph
+        record.info.task_queue, record.run.graph
     ):
         screen.note(
-            f"No worker is up for graph {record.graph!r}. The thread goes on when `perdure worker` serves it."
+            f"No worker is up for graph {record.run.graph!r}. "
+            "The thread goes on when `perdure worker` serves it."
         )
     return not is_stranded
 
@@ -222,7 +227,7 @@ async def _note_if_unserved(client: Client, record: ThreadRecord, screen: Screen
 async def _remembered(thread_id: str) -> Target | None:
     async with await connect() as client:
         record = await client._backend.database.read(lambda session: threads.find(session, thread_id))
-    return recalled(record.source) if record and record.source else None
+    return recalled(record.code.source) if record and record.code.source else None
 
 
 def recalled(source: str) -> Target:

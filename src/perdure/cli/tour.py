@@ -16,7 +16,7 @@ from perdure.cli.output.screen import Screen
 from perdure.cli.process import Exit
 from perdure.client import Client, Thread
 from perdure.control.backend import Backend
-from perdure.control.delivery import polling
+from perdure.control.waits import polling
 from perdure.core.errors import Unavailable
 from perdure.core.settings import load_settings
 from perdure.core.types.status import State

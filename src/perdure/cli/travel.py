@@ -12,13 +12,14 @@ from perdure.cli import flows
 from perdure.cli.output import lanes
 from perdure.cli.output.screen import Screen
 from perdure.cli.process import Exit
-from perdure.control.forks import replay_record
+from perdure.control import runs
 from perdure.core.errors import Refused
 from perdure.core.text import brief
 from perdure.core.types.replay import Replay
 from perdure.engine.loader.project import Project
 from perdure.engine.loader.targets import Target, resolve
 from perdure.replay import page, wording
+from perdure.replay.api import replay_record
 from perdure.replay.record import read_file
 from perdure.storage.tables import threads
 
@@ -67,7 +68,7 @@ async def replay(
             known = await (thread := client.thread(source))._record()
             await client._backend.warm_up()
             report = await thread.replay(
-                _served(_target(known.graph, spec, known.source, ignore), execute), execute=execute
+                _served(_target(known.run.graph, spec, known.code.source, ignore), execute), execute=execute
             )
     _show(screen, report, html)
     return Exit.DONE if report.agree else Exit.FAILED
@@ -79,7 +80,7 @@ async def fork(
     async with await flows.connect() as client:
         source = client.thread(source_id)
         if dry_run:
-            ahead = await source._travel.effects_ahead(_checkpoint(checkpoint))
+            ahead = await runs.effects_ahead(client._backend, source_id, _checkpoint(checkpoint))
             lanes.effects_ahead(screen, ahead)
             return Exit.DONE
         fork = await source.fork(_checkpoint(checkpoint), **options)

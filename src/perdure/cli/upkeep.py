@@ -13,7 +13,7 @@ from rich.text import Text
 from perdure.cli.flows import connect, only
 from perdure.cli.output.screen import Screen
 from perdure.cli.process import Exit
-from perdure.control.upgrades import Upkeep
+from perdure.control.retention import policy_of
 from perdure.core.durations import in_words
 from perdure.core.errors import Refused
 from perdure.core.text import counted
@@ -87,7 +87,7 @@ async def retention(screen: Screen, period: str | None, keys: str | None) -> int
     async with await connect() as client:
         if period is not None:
             await client.set_retention(None if period == "off" else period, keys=keys)
-        policy = await Upkeep(client._backend).retention()
+        policy = await policy_of(client._backend)
     if screen.as_json:
         screen.json(policy or {"threads": None, "keys": None})
     elif policy:

@@ -2,15 +2,11 @@
 
 import asyncio
 import atexit
-import functools
 from collections.abc import Awaitable, Iterator
 from contextlib import contextmanager, nullcontext
 from datetime import timedelta
 from typing import Any
 
-from temporalio.api.enums.v1 import TaskQueueType
-from temporalio.api.taskqueue.v1 import TaskQueue
-from temporalio.api.workflowservice.v1 import DescribeTaskQueueRequest
 from temporalio.client import Client
 from temporalio.service import RPCError
 
@@ -18,10 +14,12 @@ from perdure.control.streams import EventStreams
 from perdure.core.errors import PerdureError
 from perdure.core.messages import graph_queue
 from perdure.core.settings import Settings
+from perdure.core.types.thread import ThreadRecord
 from perdure.storage.database import Database
 from perdure.storage.schema import open_database
+from perdure.storage.tables import threads
 from perdure.storage.waker import Waker
-from perdure.temporal.connection import Target, connect
+from perdure.temporal.connection import Target, connect, pollers
 from perdure.temporal.embedded import EmbeddedServer
 from perdure.temporal.visibility import Visibility
 
@@ -35,12 +33,14 @@ class Backend:
         self.settings, self.database = settings, database
         self.server = EmbeddedServer(settings) if target is None else None
         self.waker = Waker(database)
-        self.following = EventStreams(database, self.waker)
+        self.streams = EventStreams(database, self.waker)
         self.visibility = Visibility()
         self._target = target
         self._client: Client | None = None
         self._connecting = asyncio.Lock()
         self._served: list[str] = []
+        self.reconciles_after = 0.0
+        """Temporal did not answer, so readers do not ask it again before this monotonic time."""
         self.graphs: dict[str, Any] = {}
         """The `ServedGraph`s that this process has had a worker for."""
         atexit.register(self._close)
@@ -53,6 +53,10 @@ class Backend:
     async def close(self) -> None:
         atexit.unregister(self._close)
         await asyncio.to_thread(self._close)
+
+    async def thread(self, thread_id: str) -> ThreadRecord:
+        """Read a thread's row. Raises `Unknown` if there is none."""
+        return await self.database.read(lambda session: threads.get(session, thread_id))
 
     async def warm_up(self, *, ui: bool = False, port: int = 0) -> None:
         """Set the embedded server starting, so that it comes up while the caller imports a graph."""
@@ -72,8 +76,10 @@ class Backend:
         return self._target
 
     async def temporal(self) -> Client:
-        async with self._connecting:
-            self._client = self._client or await connect(await self.target(), self.database.cipher)
+        """Return Temporal's client. Once it is connected, this may be called on any event loop."""
+        if self._client is None:
+            async with self._connecting:
+                self._client = self._client or await connect(await self.target(), self.database.cipher)
         return self._client
 
     async def temporal_if_up(self) -> Client | None:
@@ -87,15 +93,11 @@ class Backend:
     async def health(self) -> dict[str, bool]:
         """Whether each answers. Once Temporal is connected, it may be called on any event loop."""
 
-        async def database() -> bool:
-            ask = functools.partial(self.database.read_sync, lambda s: s.row("SELECT 1"), patience=0)
-            return bool(await self.database.offload(ask))
-
         async def temporal() -> bool:
-            client = self._client or await self.temporal()
+            client = await self.temporal()
             return await client.service_client.check_health(timeout=timedelta(seconds=2))
 
-        found = await asyncio.gather(_passes(database()), _passes(temporal()))
+        found = await asyncio.gather(_passes(self.database.ping()), _passes(temporal()))
         return {"database": found[0], "temporal": found[1]}
 
     @contextmanager
@@ -118,17 +120,10 @@ class Backend:
             return True
         if self.server:
             return await asyncio.to_thread(self.server.is_served, queue)
-        client = await self.temporal()
-        request = DescribeTaskQueueRequest(
-            namespace=client.namespace,
-            task_queue=TaskQueue(name=queue),
-            task_queue_type=TaskQueueType.TASK_QUEUE_TYPE_ACTIVITY,
-        )
         try:
-            reply = await client.workflow_service.describe_task_queue(request, timeout=timedelta(seconds=5))
+            return bool(await pollers(await self.temporal(), queue))
         except RPCError:
             return False
-        return bool(reply.pollers)
 
     def _close(self) -> None:
         self.waker.close()

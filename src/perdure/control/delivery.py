@@ -1,176 +1,173 @@
-"""Getting a client's answer or order to its thread, and the verdict back."""
+"""Getting a client's answer or request to its thread, and the verdict back."""
 
-import asyncio
-import time
 import uuid
-from collections.abc import AsyncIterator, Collection
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Awaitable, Callable, Collection
+from contextlib import suppress
+from typing import Any, TypeVar
 
+from perdure.control import launch, reconciler, waits
 from perdure.control.backend import Backend
-from perdure.control.launch import Executions
 from perdure.core.errors import PerdureError, Refused, Unavailable
+from perdure.core.lifecycle import Stage
+from perdure.core.text import brief
 from perdure.core.types.status import ENDED, State
+from perdure.core.validation import NewAnswer, NewRequest
 from perdure.storage.database import Session
+from perdure.storage.tables import answers as answer_table
 from perdure.storage.tables import interrupts, threads
 from perdure.storage.tables import requests as request_table
-from perdure.storage.tables.requests import NewRequest, Request
-from perdure.storage.tables.threads import Stage, ThreadRecord
-from perdure.threads import answers, requests
-from perdure.threads.answers import Answer, Verdict, VerdictKind
+from perdure.storage.tables.answers import Verdict
+from perdure.storage.tables.requests import Request, UpdateStage
+from perdure.threads import answers, requests, runs
 
-WORKER_SECONDS = 3
-"""How long to wait for a check that only a worker, with the graph's code, can make."""
 AUTHORIZER_WAIT_SECONDS = 15
 UPDATE_SECONDS = 10
 
+V = TypeVar("V", Verdict, Request)
 
-@dataclass(frozen=True)
-class Delivery:
-    backend: Backend
-    executions: Executions
-    thread_id: str
 
-    async def send(
-        self, signal: str, question_id: str, value: Any, by: str | None, roles: Collection[str] = ()
-    ) -> None:
-        """Store, signal, then decide. In this order an accepted answer always wakes the workflow."""
-        answer, database = Answer(uuid.uuid4().hex, question_id, value, by, roles), self.backend.database
-        verdict = await database.write(lambda session: answers.submit(session, self.thread_id, answer))
-        if verdict is None:
-            try:
-                verdict = await self._signal_and_decide(signal, answer)
-            except PerdureError as error:
-                reason = str(error)  # the answer is refused for this, unless it got through after all
-                verdict = await database.write(
-                    lambda s: answers.decide_finally(s, self.thread_id, answer.id, reason)
-                )
-                if verdict.reason == reason:
-                    raise
-        if verdict.settles:
-            verdict = await self._await_validation(answer, verdict)
-        if verdict.kind is VerdictKind.REFUSED:
-            raise Refused(verdict.reason or "Refused.")
+async def deliver(
+    backend: Backend,
+    store: Callable[[Session], V | None],
+    signal: Callable[[], Awaitable[None]],
+    decide: Callable[[str | None], Awaitable[V]],
+) -> V:
+    """Store, signal, then decide. In this order, whatever is accepted has also woken the workflow.
 
-    async def order(self, kind: str, body: dict[str, Any], by: str | None) -> Request:
-        """As `send`. An order that gives an ended thread more to do also launches its workflow."""
-        new, database, thread_id = (
-            NewRequest(uuid.uuid4().hex, kind, body, by),
-            self.backend.database,
-            self.thread_id,
-        )
-        before = await self._record()
-        await self.backend.temporal()
-        launches, number = (
-            kind in ("send", "compensate"),
-            threads.next_execution(after=before.execution.number + 1),
-        )
-        before = await self.executions.verified(before) if launches else before
-
-        def decide(session: Session, objection: str | None = None) -> tuple[Request, ThreadRecord]:
-            request_table.submit(session, thread_id, new)
-            decided = requests.decide(session, thread_id, new.id, objection=objection, execution=number)
-            return decided, threads.get(session, thread_id)
-
+    `store` returns a verdict if no signal is needed. `decide` is given an objection if the signal failed.
+    Raises `Refused` if that is the verdict.
+    """
+    if (verdict := await backend.database.write(store)) is None:
         try:
-            # A queued turn needs no signal: the workflow finds it as the turn before it ends.
-            if not launches or body.get("if_busy") == "interrupt":
-                await database.write(lambda session: request_table.submit(session, thread_id, new))
-                await self._signal_order(new)
+            await signal()
+            verdict = await decide(None)
         except PerdureError as error:
-            reason = str(error)
-            if (await database.write(lambda session: decide(session, reason)))[0].refusal:
+            verdict = await decide(objection := brief(str(error), 1000))  # it may have got through after all
+            if verdict.refusal == objection:
                 raise
-        order, after = await database.write(decide)
-        if order.refusal:
-            raise Refused(order.refusal)
-        if launches and after.stage is Stage.REGISTERED and after.state is State.RUNNING:
-            await self.launch(after)
-        return order
+    if verdict.refusal:
+        raise Refused(verdict.refusal)
+    return verdict
 
-    async def launch(self, thread: ThreadRecord, *, replace: bool = True) -> None:
-        try:
-            await self.executions.launch(thread, replace=replace)
-        except PerdureError as error:
-            await self.executions.write_off(thread, f"It did not start. {error}")
-            raise
 
-    async def until_applied(self, update: Request) -> None:
-        """Only a worker has the reducers. If one is up, wait for it to apply the update or turn it down."""
-        record, database = await self._record(), self.backend.database
-        if record.state in ENDED or not await self.backend.is_served(record.task_queue, record.graph):
-            return
-        async for _ in polling(UPDATE_SECONDS):
-            now = await database.read(lambda session: request_table.find(session, self.thread_id, update.id))
-            if now and now.refusal:
-                raise Refused(now.refusal)
-            if (
-                now is None
-                or now.stage != request_table.RequestStage.QUEUED
-                or (await self._record()).obstacle
-            ):
-                return
+async def answer(
+    backend: Backend,
+    thread_id: str,
+    name: str,
+    interrupt_id: str,
+    value: Any,
+    by: str | None,
+    roles: Collection[str] = (),
+) -> None:
+    """Deliver an answer, under the signal `name`."""
+    new = NewAnswer(uuid.uuid4().hex, interrupt_id, value, by, roles)
 
-    async def _signal_order(self, order: NewRequest) -> None:
-        if (await self._record()).state in ENDED:
-            return
-        if not await self.executions.signal(self.thread_id, order.kind, {"order_id": order.id}):
-            now = await self.executions.verified(await self._record(), trust_absence=order.kind == "cancel")
-            if now.state not in ENDED and now.stage is not Stage.REGISTERED:
-                raise self._no_workflow()
+    async def signal() -> None:
+        if not await launch.signal(backend, thread_id, name, {"answer_id": new.id}):
+            await reconciler.reconcile(backend, await backend.thread(thread_id))
+            raise _no_workflow(thread_id)
 
-    def _no_workflow(self) -> Refused:
-        return Refused(
-            f"Thread {self.thread_id!r} has no open workflow in Temporal. Check the TEMPORAL_* settings; "
-            "if they are right, retry the thread and send this again."
+    async def decide(objection: str | None) -> Verdict:
+        verdict = await backend.database.write(lambda s: answers.decide(s, thread_id, new.id, objection))
+        verdict = verdict or await waits.briefly(
+            backend,
+            thread_id,
+            lambda s: answer_table.verdict_on(s, thread_id, new.id),
+            AUTHORIZER_WAIT_SECONDS,
+        )
+        if verdict is None:
+            raise Unavailable(
+                "No worker is up to ask the authorizer, so the answer was not taken. Start one first."
+            )
+        return verdict
+
+    if (await deliver(backend, lambda s: answers.store(s, thread_id, new), signal, decide)).has_won:
+        await _await_validation(backend, thread_id, new)
+
+
+async def request(
+    backend: Backend, thread_id: str, kind: str, body: dict[str, Any], by: str | None
+) -> Request:
+    """Deliver a request. If it gives an ended thread more to do, launch the workflow too."""
+    new, before = NewRequest(uuid.uuid4().hex, kind, body, by), await backend.thread(thread_id)
+    await backend.temporal()
+    may_reopen, number = (
+        kind in ("send", "compensate"),
+        runs.next_execution(after=before.execution.number + 1),
+    )
+    if may_reopen:
+        await reconciler.reconcile(backend, before)
+
+    def store(session: Session) -> Request | None:
+        threads.get(session, thread_id, lock=True)
+        request_table.insert(session, thread_id, new)
+        if may_reopen and body.get("if_busy") != "interrupt":  # the workflow finds a queued run by itself
+            return requests.decide(session, thread_id, new.id, launch=number)
+        return None
+
+    async def decide(objection: str | None) -> Request:
+        return await backend.database.write(
+            lambda session: requests.decide(session, thread_id, new.id, objection=objection, launch=number)
         )
 
-    async def _signal_and_decide(self, signal: str, answer: Answer) -> Verdict:
-        database = self.backend.database
-        if not await self.executions.signal(self.thread_id, signal, {"answer_id": answer.id}):
-            await self.executions.verified(await self._record())
-            raise self._no_workflow()
-        if verdict := await database.write(
-            lambda session: answers.decide(session, self.thread_id, answer.id)
-        ):
-            return verdict
-        async for _ in polling(AUTHORIZER_WAIT_SECONDS):
-            if verdict := await database.read(
-                lambda session: answers.verdict_on(session, self.thread_id, answer.id)
-            ):
-                return verdict
-        raise Unavailable(
-            "No worker is up to ask the authorizer, so the answer was not taken. Start one first."
+    decided = await deliver(backend, store, lambda: _signal_request(backend, thread_id, new), decide)
+    if may_reopen and (after := await backend.thread(thread_id)).lifecycle.needs_launch:
+        await reconciler.launch_or_fail(backend, after)
+    return decided
+
+
+async def wake(backend: Backend, thread_id: str, by: str | None) -> None:
+    """Have a blocked thread look again whether the deployed code fits it."""
+    with suppress(Refused):  # it has ended since
+        await request(backend, thread_id, "wake", {}, by)
+
+
+async def await_update(backend: Backend, thread_id: str, update: Request) -> None:
+    """If a worker is up, wait for it to apply the update or refuse it. Only a worker has the reducers."""
+
+    def once_handled(session: Session) -> Request | None:
+        now = request_table.find(session, thread_id, update.id) or update
+        is_waiting = now.stage == UpdateStage.QUEUED and not threads.get(session, thread_id).lifecycle.blocker
+        return None if is_waiting else now
+
+    thread = await backend.thread(thread_id)
+    if thread.state not in ENDED and await backend.is_served(thread.info.task_queue, thread.run.graph):
+        handled = await waits.briefly(backend, thread_id, once_handled, UPDATE_SECONDS)
+        if handled and handled.refusal:
+            raise Refused(handled.refusal)
+
+
+async def _signal_request(backend: Backend, thread_id: str, new: NewRequest) -> None:
+    if (await backend.thread(thread_id)).state in ENDED:
+        return
+    if not await launch.signal(backend, thread_id, new.kind, {"order_id": new.id}):
+        now = await reconciler.reconcile(
+            backend, await backend.thread(thread_id), trust_absence=new.kind == "cancel"
         )
-
-    async def _await_validation(self, answer: Answer, verdict: Verdict) -> Verdict:
-        """A response_schema's own validators run in the node, which may still turn the answer down."""
-
-        def look(session: Session) -> tuple[bool, Verdict]:
-            question = interrupts.find(session, self.thread_id, verdict.interrupt_id)
-            pending = question and question.schema is not None and not question.closed
-            running = threads.get(session, self.thread_id).state is State.RUNNING
-            return bool(pending and running), answers.verdict_on(
-                session, self.thread_id, answer.id
-            ) or verdict
-
-        pending, latest = await self.backend.database.read(look)
-        if pending:
-            record = await self._record()
-            if await self.backend.is_served(record.task_queue, record.graph):
-                async for _ in polling(WORKER_SECONDS):
-                    pending, latest = await self.backend.database.read(look)
-                    if not pending or latest.kind is VerdictKind.REFUSED:
-                        break
-        return latest
-
-    async def _record(self) -> ThreadRecord:
-        return await self.backend.database.read(lambda session: threads.get(session, self.thread_id))
+        if now.state not in ENDED and now.lifecycle.stage is not Stage.REGISTERED:
+            raise _no_workflow(thread_id)
 
 
-async def polling(seconds: float = float("inf")) -> AsyncIterator[None]:
-    """Ticks ever more slowly, so that the last pause adds about a twentieth to the wait."""
-    began = time.monotonic()
-    while (waited := time.monotonic() - began) < seconds:
-        yield
-        await asyncio.sleep(min(max(waited / 20, 0.01), 0.25))
+async def _await_validation(backend: Backend, thread_id: str, new: NewAnswer) -> None:
+    """If a worker is up, wait for the node's own response_schema to accept or refuse the answer."""
+
+    def once_validated(session: Session) -> Verdict | None:
+        interrupt = interrupts.find(session, thread_id, new.interrupt_id)
+        is_pending = interrupt and interrupt.schema is not None and not interrupt.closed
+        is_pending = is_pending and threads.get(session, thread_id).state is State.RUNNING
+        verdict = answer_table.verdict_on(session, thread_id, new.id)
+        return verdict if verdict and (verdict.refusal or not is_pending) else None
+
+    if (verdict := await backend.database.read(once_validated)) is None:
+        thread = await backend.thread(thread_id)
+        if await backend.is_served(thread.info.task_queue, thread.run.graph):
+            verdict = await waits.briefly(backend, thread_id, once_validated, waits.WORKER_SECONDS)
+    if verdict and verdict.refusal:
+        raise Refused(verdict.refusal)
+
+
+def _no_workflow(thread_id: str) -> Refused:
+    return Refused(
+        f"Thread {thread_id!r} has no open workflow in Temporal. Check the TEMPORAL_* settings; "
+        "if they are right, retry the thread and send this again."
+    )

@@ -9,8 +9,6 @@ from dataclasses import dataclass
 from datetime import timedelta
 from typing import Literal
 
-from temporalio.api.enums.v1 import TaskQueueType
-from temporalio.api.taskqueue.v1 import TaskQueue
 from temporalio.api.workflowservice import v1 as service
 from temporalio.client import Client
 from temporalio.service import RPCError
@@ -23,7 +21,7 @@ from perdure.core.text import brief, counted
 from perdure.storage import schema
 from perdure.storage.database import Database, Session
 from perdure.storage.tables import catalogue, facts
-from perdure.temporal.connection import Target, connect
+from perdure.temporal.connection import Target, connect, pollers
 from perdure.temporal.embedded import EmbeddedServer
 from perdure.temporal.visibility import ATTRIBUTES, has_attributes
 
@@ -119,7 +117,8 @@ async def _workers(
     for graph in graphs:
         queue = graph_queue(settings.task_queue, graph)
         is_gone = embedded is not None and not await asyncio.to_thread(embedded.is_served, queue)
-        served[graph] = [] if is_gone else await _pollers(client, queue)
+        polled = {} if is_gone else await pollers(client, queue)
+        served[graph] = sorted(name for name, at in polled.items() if at > time.time() - POLL_SECONDS)
     if not any(served.values()):
         yield _no_worker(f"None is up on the task queue {settings.task_queue!r}.", "failed")
         return
@@ -130,16 +129,6 @@ async def _workers(
             )
         else:
             yield _no_worker(f"{graph}: none, so its threads do not move.", "warning")
-
-
-async def _pollers(client: Client, queue: str) -> list[str]:
-    request = service.DescribeTaskQueueRequest(
-        namespace=client.namespace,
-        task_queue=TaskQueue(name=queue),
-        task_queue_type=TaskQueueType.TASK_QUEUE_TYPE_ACTIVITY,
-    )
-    pollers = (await client.workflow_service.describe_task_queue(request, timeout=_TIMEOUT)).pollers
-    return sorted({p.identity for p in pollers if p.last_access_time.seconds > time.time() - POLL_SECONDS})
 
 
 def _no_worker(problem: str, result: Literal["warning", "failed"]) -> Check:

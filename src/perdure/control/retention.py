@@ -1,25 +1,34 @@
-"""Removing finished threads from both stores: the database, and Temporal."""
+"""Retention: its Schedule, and removing ended threads from both the database and Temporal."""
 
 import functools
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
 from datetime import timedelta
 
 from temporalio.api.common.v1 import WorkflowExecution
 from temporalio.api.workflowservice.v1 import DeleteWorkflowExecutionRequest
-from temporalio.client import Client, WorkflowExecutionStatus
+from temporalio.client import (
+    Client,
+    Schedule,
+    ScheduleActionStartWorkflow,
+    ScheduleAlreadyRunningError,
+    ScheduleIntervalSpec,
+    ScheduleSpec,
+    ScheduleUpdate,
+    WorkflowExecutionStatus,
+)
 from temporalio.service import RPCError, RPCStatusCode
 
+from perdure.control.backend import Backend
+from perdure.core.durations import Duration, in_words, seconds
 from perdure.core.errors import Refused, Unavailable
-from perdure.core.settings import Settings
+from perdure.core.messages import PRUNE_WORKFLOW
 from perdure.core.text import brief
 from perdure.core.types.status import Pruned
 from perdure.storage.artifacts import ArtifactStore
-from perdure.storage.database import Database, Session
-from perdure.storage.tables import threads
+from perdure.storage.tables import ledger, threads
 from perdure.threads import retention
-from perdure.threads.retention import Policy
+from perdure.threads.retention import KEY_SECONDS, Policy
 
 _LEFT_TO_TEMPORALS_RETENTION = (
     RPCStatusCode.NOT_FOUND,
@@ -28,72 +37,92 @@ _LEFT_TO_TEMPORALS_RETENTION = (
 )
 
 
-@dataclass(frozen=True)
-class Pruner:
-    database: Database
-    settings: Settings
-    temporal: Client | None
-    """None for a dry run."""
-    beat: Callable[[], None] = lambda: None
+async def policy_of(backend: Backend) -> Policy | None:
+    return await backend.database.read(lambda session: retention.policy(session, backend.settings.task_queue))
 
-    async def prune(self, policy: Policy, *, only_checkpoints: bool = False) -> Pruned:
-        before, queue, remove = (
-            time.time() - policy.threads,
-            self.settings.task_queue,
-            self.temporal is not None,
-        )
-        gone, kept, trimmed = [], {}, 0
-        for id in await self.database.read(lambda session: retention.finished_before(session, queue, before)):
-            self.beat()
+
+async def set_policy(backend: Backend, threads: Duration | None, keys: Duration | None) -> None:
+    """Store the periods, and create, update or delete the Temporal Schedule that applies them."""
+    policy = None if threads is None else _policy(threads, keys, await policy_of(backend))
+    queue, client = backend.settings.task_queue, await backend.temporal()
+    id = f"perdure-prune/{queue}"
+    try:
+        if policy is None:
+            await client.get_schedule_handle(id).delete()
+        else:
+            every = timedelta(seconds=int(min(max(policy.threads, 1), 3600)))
+            schedule = Schedule(
+                action=ScheduleActionStartWorkflow(PRUNE_WORKFLOW, id=id, task_queue=queue),
+                spec=ScheduleSpec(intervals=[ScheduleIntervalSpec(every)]),
+            )
             try:
-                if only_checkpoints:
-                    trimmed += await self.database.write(functools.partial(self._trim, id, before))
-                else:
-                    await self.delete(id, before)
-                    gone.append(id)
-            except Refused as refusal:
-                kept[id] = refusal.reason
-        keys = 0
-        if not only_checkpoints:
-            keys = await self.database.write(
-                lambda session: retention.old_keys(session, policy.keys, remove=remove)
-            )
-        return Pruned(threads=gone, keys=keys, checkpoints=trimmed, kept=kept)
-
-    async def delete(self, thread_id: str, before: float = float("inf")) -> None:
-        """Temporal's part goes first, so that a delete that is cut short can be run again."""
-
-        def remove(session: Session) -> None:
-            if threads.find(session, thread_id, lock=True):
-                _require_finished(session, thread_id, before)
-                retention.delete(
-                    session, thread_id, ArtifactStore(self.settings.artifacts, self.database.cipher)
-                )
-
-        await self.database.write(lambda session: _require_finished(session, thread_id, before))
-        if self.temporal is not None:
-            await _delete_histories(
-                self.temporal,
-                thread_id,
-                await self.database.read(lambda s: threads.workflow_runs(s, thread_id)),
-            )
-            await self.database.write(remove)
-
-    def _trim(self, thread_id: str, before: float, session: Session) -> int:
-        _require_finished(session, thread_id, before)
-        return retention.trim(session, thread_id, remove=self.temporal is not None)
+                await client.create_schedule(id, schedule)
+            except ScheduleAlreadyRunningError:
+                await client.get_schedule_handle(id).update(lambda _: ScheduleUpdate(schedule))
+    except RPCError as error:
+        if policy is not None or error.status is not RPCStatusCode.NOT_FOUND:
+            raise Unavailable(f"Temporal did not take the Schedule: {brief(error.message)}.") from error
+    await backend.database.write(lambda session: retention.set_policy(session, queue, policy))
 
 
-def _require_finished(session: Session, thread_id: str, before: float) -> None:
-    thread = threads.get(session, thread_id, lock=True)
-    if why := retention.still_needed(session, thread):
-        raise Refused(f"Thread {thread_id!r} must stay. {why}")
-    if thread.updated_at >= before:
-        raise Refused(f"Thread {thread_id!r} has just been used again.")
+async def prune(
+    backend: Backend,
+    older_than: Duration | None = None,
+    *,
+    only_checkpoints: bool = False,
+    dry_run: bool = False,
+    heartbeat: Callable[[], None] = lambda: None,
+) -> Pruned:
+    """Remove the threads that ended longer ago than `older_than`, or than the policy says."""
+    policy, database = await policy_of(backend), backend.database
+    if older_than is not None:
+        policy = _policy(older_than, None, policy)
+    if policy is None:
+        raise Refused("No retention is set. Give an age, or set one with `perdure retention 7d`.")
+    before, queue, key_seconds = time.time() - policy.threads, backend.settings.task_queue, policy.keys
+    gone, kept, trimmed, keys = [], {}, 0, 0
+    for id in await database.read(lambda session: threads.ended_before(session, queue, before)):
+        heartbeat()
+        try:
+            if only_checkpoints:
+                trim = functools.partial(retention.trim, thread_id=id, before=before, remove=not dry_run)
+                trimmed += await database.write(trim)
+            else:
+                await delete(backend, id, before, dry_run=dry_run)
+                gone.append(id)
+        except Refused as refusal:
+            kept[id] = refusal.reason
+    if not only_checkpoints:
+        keys = await database.write(lambda session: ledger.old_keys(session, key_seconds, remove=not dry_run))
+    return Pruned(threads=gone, keys=keys, checkpoints=trimmed, kept=kept)
+
+
+async def delete(
+    backend: Backend, thread_id: str, before: float = float("inf"), *, dry_run: bool = False
+) -> None:
+    """Delete an ended thread. Temporal's part goes first, so that a delete cut short can be repeated."""
+    database = backend.database
+    await database.write(lambda session: retention.require_removable(session, thread_id, before))
+    if not dry_run:
+        run_ids = await database.read(lambda session: threads.workflow_runs(session, thread_id))
+        await _delete_histories(await backend.temporal(), thread_id, run_ids)
+        artifacts = ArtifactStore(backend.settings.artifacts, database.cipher)
+        await database.write(lambda session: retention.delete(session, thread_id, before, artifacts))
+
+
+def _policy(threads: Duration, keys: Duration | None, current: Policy | None) -> Policy:
+    kept = seconds("The retention", threads)
+    if keys is None:
+        return Policy(kept, max(kept, current.keys if current else KEY_SECONDS))
+    if (keys_kept := seconds("The keys' retention", keys)) < kept:
+        raise Refused(
+            f"Business keys must be kept for at least as long as threads, which is {in_words(kept)}."
+        )
+    return Policy(kept, keys_kept)
 
 
 async def _delete_histories(client: Client, thread_id: str, run_ids: set[str]) -> None:
-    """Closed runs only: the thread may just have been given another turn."""
+    """Delete closed workflow runs only: the thread may just have been given more to do."""
     todo: list[str | None] = [None, *run_ids]
     for run_id in todo:
         try:

@@ -7,9 +7,9 @@ from contextlib import ExitStack, suppress
 from itertools import islice
 
 from perdure.core.types.status import Event, State
+from perdure.core.types.thread import ThreadRecord
 from perdure.storage.database import Database, Session
 from perdure.storage.tables import events, threads
-from perdure.storage.tables.threads import ThreadRecord
 from perdure.storage.waker import Waker
 
 QUIET_SECONDS = 10
@@ -28,7 +28,7 @@ class EventStreams:
         self, thread: ThreadRecord, after: int, follow: bool, verify: Verify
     ) -> AsyncGenerator[list[Event], None]:
         """Until the thread rests, or for ever. A reader who falls behind holds up nobody."""
-        key = thread.id, thread.created_at
+        key = thread.id, thread.info.created_at
         if (tail := self._tails.get(key)) is None:
             tail = self._tails[key] = _Tail(self._database, self._waker, thread, verify)
         tail.readers += 1
@@ -104,6 +104,6 @@ class _Tail:
     def _record(self, session: Session) -> ThreadRecord:
         """Once the thread is deleted, its id may be given to somebody else's."""
         now = threads.get(session, self._thread.id)
-        if now.created_at != self._thread.created_at:
+        if now.info.created_at != self._thread.info.created_at:
             raise threads.unknown(now.id)
         return now

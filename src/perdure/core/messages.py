@@ -29,29 +29,7 @@ REJOIN = "perdure.rejoin"
 NOTIFY = "perdure.notify"
 PRUNE = "perdure.prune"
 
-PAUSE_PREFIX = "pause:"
-"""A static breakpoint is a question that takes no value. Its id is this, then its checkpoint's id."""
-
-APPROVAL_PREFIX = "approval:"
-"""A guarded effect's request for a grant."""
-BLOCK_PREFIX = "effect:"
-"""An effect whose outcome a person must settle."""
-BUDGET_PREFIX = "budget:"
-"""A spent budget. Raising it is the answer."""
-WAIT_PREFIX = "wait:"
-"""A sleep, or a wait for a callback."""
-
 TOO_LARGE = '"(too large to show here: see `perdure status`)"'
-
-
-def is_perdures_own(question_id: str) -> bool:
-    """Whether Perdure asked this question, and not a node's `interrupt()`."""
-    return question_id.startswith((PAUSE_PREFIX, APPROVAL_PREFIX, BLOCK_PREFIX, BUDGET_PREFIX, WAIT_PREFIX))
-
-
-def is_interrupt(question_id: str) -> bool:
-    """Whether a status lists this among its interrupts."""
-    return question_id.startswith(APPROVAL_PREFIX) or not is_perdures_own(question_id)
 
 
 def graph_queue(task_queue: str, graph: str) -> str:

@@ -1,4 +1,4 @@
-"""The door: what a caller may send, checked and made ready to store."""
+"""Checking what callers send, and encoding it for storage. Anything that could not be stored is refused."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -6,14 +6,15 @@ from typing import Any
 
 from perdure.core.codec.encoding import encode, fingerprint
 from perdure.core.durations import moment_or_seconds
-from perdure.core.errors import BadValue, Invalid
-from perdure.core.text import brief, printable
+from perdure.core.errors import BadValue, Invalid, Refused
+from perdure.core.text import brief, printable, to_json
 from perdure.core.types.limits import Budget, Timers, read_as
 
 MAX_VALUE_BYTES = 64 * 2**20
 MAX_NAME_BYTES = 200
 """Temporal clusters are often set to refuse names over 255 bytes."""
 
+BUSY_POLICIES = ("reject", "enqueue", "interrupt")
 _CONFIG_TYPES: dict[str, type | tuple[type, ...]] = {
     "configurable": Mapping,
     "max_concurrency": int,
@@ -57,6 +58,31 @@ class StartRequest:
         self.encoded_input = checked_input(input)
         self.encoded_options = checked_value("context or config", [context, self.options.config])
         self.fingerprint = fingerprint([graph, input, context, self.options.config])
+
+
+class NewRequest:
+    """A request to an existing thread. With no `body` it stands for a malformed one, to be refused."""
+
+    def __init__(self, id: str, kind: str, body: dict[str, Any] | None, by: Any) -> None:
+        self.id, self.kind = id, kind
+        self.by = None if by is None else checked_name("sender's name", by)
+        self.key: str | None
+        self.key, content, checked = (None, None, {}) if body is None else _checked_request(kind, body)
+        self.body, self.fingerprint = checked_value(kind, checked), fingerprint(content)
+
+
+class NewAnswer:
+    """An answer to an interrupt."""
+
+    def __init__(self, id: str, interrupt_id: str, value: Any, sender: Any, roles: Any = ()) -> None:
+        self.encoded = checked_value("answer", value)
+        if not isinstance(sender, str | None):
+            raise Refused('An answer\'s "by" must be text.')
+        if not isinstance(roles, list | tuple | set | frozenset):
+            raise Refused('An answer\'s "roles" must be a list of names.')
+        self.id, self.interrupt_id, self.sender = id, brief(interrupt_id), sender and brief(sender)
+        self.value_json, self.fingerprint = to_json(value), fingerprint(value)
+        self.roles = sorted(checked_name("role", role) for role in roles)
 
 
 def checked_name(what: str, name: Any) -> str:
@@ -104,6 +130,60 @@ def can_store(value: Any) -> bool:
     except BadValue:
         return False
     return True
+
+
+def schema_violation(schema: dict[str, Any] | None, value: Any) -> str | None:
+    """Return how `value` breaks a JSON Schema, if it does."""
+    if schema is None:
+        return None
+    import jsonschema
+    from referencing import Registry
+    from referencing.exceptions import Unresolvable
+
+    validator = jsonschema.validators.validator_for(schema, default=jsonschema.Draft202012Validator)
+    try:
+        validator.check_schema(schema)
+        # An empty registry: a $ref in a schema must never make this process fetch a URL.
+        error = jsonschema.exceptions.best_match(validator(schema, registry=Registry()).iter_errors(value))
+    except (jsonschema.SchemaError, Unresolvable):
+        return None  # LangGraph takes any dict as a hint for forms. One that is no schema binds nothing.
+    if error is None:
+        return None
+    field = ".".join(map(str, error.absolute_path))
+    return f"{field}: {error.message}" if field else error.message
+
+
+def _checked_request(kind: str, body: dict[str, Any]) -> tuple[str | None, Any, dict[str, Any]]:
+    """Return the request's key, the part of it that a repeat must match, and its body."""
+    if kind == "send":
+        checked_input(body.get("input"))
+        if (policy := body.get("if_busy") or "reject") not in BUSY_POLICIES:
+            raise Refused(f"if_busy is one of {', '.join(BUSY_POLICIES)}, not {brief(repr(policy), 40)}.")
+        key = body.get("request_id")
+        key = None if key is None else checked_name("request id", key)
+        return key, body.get("input"), {"input": body.get("input"), "if_busy": policy}
+    if kind == "callback":
+        return (
+            checked_name("callback's name", body.get("name")),
+            body.get("value"),
+            {"value": body.get("value")},
+        )
+    if kind == "update":
+        values, message = body.get("values"), body.get("message")
+        if not isinstance(values, dict | None) or not isinstance(message, str | None):
+            raise Refused("An update's values are an object of state fields, and its message is text.")
+        if bool(values) == bool(message):
+            raise Refused("An update takes either values or a message.")
+    elif kind == "budget":
+        agent, limits = body.get("agent"), read_as(Budget, body.get("budget"))._limits()
+        if not limits:
+            raise Refused("Give at least one limit.")
+        body = {"budget": limits, "agent": None if agent is None else checked_name("agent's name", agent)}
+    elif kind == "deadline" and body.get("deadline") is not None:
+        body = {"deadline": moment_or_seconds("The deadline", body["deadline"])}
+    elif not isinstance(body.get("reason"), str | None):
+        raise Refused("A reason must be text.")
+    return None, None, body
 
 
 def _checked_config(thread: str, config: Any) -> dict[str, Any]:

@@ -8,16 +8,16 @@ from typing import Any
 
 from perdure.core.codec.digest import digest
 from perdure.core.errors import Refused, Rejected
-from perdure.core.messages import APPROVAL_PREFIX
+from perdure.core.interrupts import InterruptKind
 from perdure.core.task_exits import AwaitAnswer
 from perdure.core.text import brief, jsonable, readable
 from perdure.core.types.declaration import Declaration
 from perdure.storage.database import Session
-from perdure.storage.tables import ledger
+from perdure.storage.tables import decisions, ledger
+from perdure.storage.tables.decisions import Decision
 from perdure.storage.tables.ledger import Intent
 from perdure.tasks.context import Attempt
 from perdure.threads import approvals
-from perdure.threads.approvals import Decision
 
 Revise = Callable[[dict[str, Any]], dict[str, Any]]
 """Turns an approver's edits, which are JSON data, into values of the arguments' own types."""
@@ -41,7 +41,7 @@ def require_grant(
     assert declared.approval is not None
     thread_id, scope = attempt.thread.id, digest(intent.place, intent.id, intent.fingerprint)
     attempt.scopes_presented.add(scope)
-    decision = attempt.write(lambda session: approvals.in_force(session, thread_id, scope))
+    decision = attempt.write(lambda session: decisions.in_force(session, thread_id, scope))
     if decision and not decision.approved:
         rejection = RejectedCall(intent.name, decision.deciders[0][0], decision.reason)
         rejection.decision_id = decision.id
@@ -50,11 +50,11 @@ def require_grant(
         checked = _check(attempt, declared, decision, arguments, revise)
         if isinstance(checked, Grant):
             return checked
-        attempt.write(lambda session: approvals.void(session, thread_id, decision.id, checked))
+        attempt.write(lambda session: decisions.void(session, thread_id, decision.id, checked))
 
     def propose(session: Session) -> list[str]:
         ledger.propose(session, thread_id, intent, arguments)
-        return approvals.voided(session, thread_id, scope)
+        return decisions.voided(session, thread_id, scope)
 
     preview = declared.describe(arguments) or _as_a_call(intent.name, arguments)
     earlier = attempt.write(propose)
@@ -69,7 +69,7 @@ def require_grant(
         "scope": scope,
         "tool_call": intent.tool_call,
     }
-    raise AwaitAnswer(APPROVAL_PREFIX + digest(scope, len(earlier)), asked)
+    raise AwaitAnswer(InterruptKind.APPROVAL.prefix + digest(scope, len(earlier)), asked)
 
 
 def _check(
@@ -83,7 +83,7 @@ def _check(
     except (ValueError, TypeError, Refused) as error:
         return f"The edited arguments do not fit: {brief(str(error))}"
     assert declared.approval is not None
-    if shortfall := approvals.shortfall(decision, declared.approval, attempt.thread.requester):
+    if shortfall := approvals.shortfall(decision, declared.approval, attempt.thread.run.requester):
         return shortfall
     if attempt.authority.authorizer is not None or decision.needs_authorizer:
         for by, roles in decision.deciders:

@@ -252,7 +252,7 @@ class Call:
         def begin(session: Session) -> bool:
             if ledger.has_begun(session, intent.id, nonce):
                 return True
-            if threads.get(session, attempt.thread.id).stopping:
+            if threads.get(session, attempt.thread.id).lifecycle.stopping:
                 raise Stopped("The thread has been told to stop.")
             if hold := attempt.meter.hold(session, payers, ["effects"], intent.place):
                 raise hold

@@ -17,7 +17,7 @@ from perdure.tasks.context import Attempt, Here, Scope, being, drain
 
 def to_undo(session: Session, attempt: Attempt) -> tuple[list[EffectRecord], list[EffectRecord]]:
     """The thread's standing effects, latest first: those that declare a compensation, and the rest."""
-    done = ledger.sent_by(session, attempt.thread.id, Phase.DONE, undoing=False)
+    done = ledger.sent_by(session, attempt.thread.id, Phase.DONE, compensations=False)
     standing = [entry for entry in done if entry.compensated_at is None]
     able = [bool((found := registry.find(attempt, entry)) and found.compensate) for entry in standing]
     return (

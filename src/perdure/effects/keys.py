@@ -11,14 +11,14 @@ from typing import Any
 from perdure.core.codec.decoding import decode
 from perdure.core.codec.digest import digest
 from perdure.core.errors import NotDone
-from perdure.core.messages import BLOCK_PREFIX
+from perdure.core.interrupts import InterruptKind
 from perdure.core.task_exits import AwaitAnswer
 from perdure.core.text import brief, jsonable, readable
 from perdure.core.types.declaration import Declaration, Done
-from perdure.storage.tables import ledger
+from perdure.storage.tables import ledger, receipts
 from perdure.storage.tables.ledger import EffectRecord, Intent
 from perdure.tasks.context import Scope
-from perdure.threads import answers, forks
+from perdure.threads import answers
 
 
 @dataclass(frozen=True)
@@ -40,7 +40,7 @@ class Matcher:
                 earlier = scope.attempt.write(lambda session: ledger.calls_in(session, scope.place, name))
                 scope.unclaimed[name] = earlier
                 scope.counts[f"effect {name}"] = max((each.ordinal or 0 for each in earlier), default=-1) + 1
-            unclaimed, may_inherit = scope.unclaimed[name], scope.attempt.thread.fork_salt is not None
+            unclaimed, may_inherit = scope.unclaimed[name], scope.attempt.thread.info.fork_salt is not None
             while True:
                 if same := next((each for each in unclaimed if each.fingerprint == self.fingerprint), None):
                     self._claim(same)
@@ -83,7 +83,7 @@ class Matcher:
         scope, name = self.scope, self.declared.name
         call = scope.place, scope.counts[f"effect {name}"], scope.node, scope.tasks
         taken = scope.attempt.write(
-            lambda s: forks.take_copied_receipt(s, scope.attempt.thread.id, name, self.fingerprint, *call)
+            lambda s: receipts.take_copy(s, scope.attempt.thread.id, name, self.fingerprint, *call)
         )
         scope.counts[f"effect {name}"] += len(taken)
         return taken
@@ -103,7 +103,7 @@ class Matcher:
         )
 
     def _question(self, other: EffectRecord) -> str:
-        return BLOCK_PREFIX + digest(self.scope.place, other.id, "conflict")
+        return InterruptKind.EFFECT.prefix + digest(self.scope.place, other.id, "conflict")
 
     def _conflict(self, other: EffectRecord) -> AwaitAnswer:
         why = (

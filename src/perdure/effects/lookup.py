@@ -3,7 +3,7 @@
 from perdure.core.callbacks import call_back
 from perdure.core.codec.digest import digest
 from perdure.core.errors import BadValue, NotDone
-from perdure.core.messages import BLOCK_PREFIX
+from perdure.core.interrupts import InterruptKind
 from perdure.core.task_exits import AwaitAnswer, Backoff
 from perdure.core.text import brief
 from perdure.core.types.declaration import Absent, Declaration, Done, Pending, Unknown
@@ -88,4 +88,4 @@ def _block(entry: EffectRecord, why: str) -> AwaitAnswer:
         "key": entry.key,
         "arguments": entry.arguments,
     }
-    return AwaitAnswer(BLOCK_PREFIX + digest(entry.id, entry.sends), asked)
+    return AwaitAnswer(InterruptKind.EFFECT.prefix + digest(entry.id, entry.sends), asked)

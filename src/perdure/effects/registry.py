@@ -17,7 +17,7 @@ def register(declared: Declaration) -> None:
 def find(attempt: Attempt, entry: EffectRecord) -> Declaration | None:
     if entry.origin is None:
         node = entry.name
-        for step in attempt.thread.renames:
+        for step in attempt.thread.code.renames:
             node = step.get(node, node)
         return attempt.rules.nodes.get(node) or attempt.rules.tools.get(entry.name)
     if (entry.name, entry.origin) not in _declared:

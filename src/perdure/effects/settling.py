@@ -37,7 +37,7 @@ def committed(session: Session, thread_id: str) -> str:
     """What the thread leaves behind in the world, as a sentence or two."""
     done = [
         each
-        for each in ledger.sent_by(session, thread_id, Phase.DONE, undoing=False)
+        for each in ledger.sent_by(session, thread_id, Phase.DONE, compensations=False)
         if not each.compensated_at
     ]
     unknown = ledger.sent_by(session, thread_id, Phase.SENT)

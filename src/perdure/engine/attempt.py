@@ -9,10 +9,12 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 
 from perdure.core.errors import PerdureError, Unavailable
+from perdure.core.lifecycle import Stage
 from perdure.core.messages import Advance, Kind, Outcome
 from perdure.core.metrics import TAKEOVERS
 from perdure.core.settings import Settings
 from perdure.core.task_exits import Abort, LeaseLost, Stopped
+from perdure.core.types.thread import ThreadRecord
 from perdure.engine.burst import Burst, Pace
 from perdure.engine.loader.served import ServedGraph
 from perdure.engine.progress import Observer
@@ -20,11 +22,10 @@ from perdure.engine.results import Changes
 from perdure.engine.state.snapshot import ReadAhead
 from perdure.engine.step import HALTED, Visit
 from perdure.storage.artifacts import ArtifactStore
-from perdure.storage.database import Database, Session
-from perdure.storage.tables import budgets, replies, threads
+from perdure.storage.database import Database, Lazy, Session
+from perdure.storage.tables import budgets, replies, results, threads
 from perdure.storage.tables import timers as timer_table
 from perdure.storage.tables.leases import WHOLE, Lease, Token
-from perdure.storage.tables.threads import Stage, Stop, ThreadRecord
 from perdure.tasks.context import Attempt, drain
 from perdure.tasks.crash_points import CrashHook
 from perdure.tasks.events import EventFlusher
@@ -104,28 +105,31 @@ class Stepper:
                 "Attempt %d takes over the lease.", attempt_number, extra={"thread_id": execution.thread}
             )
 
-        ahead, earlier, found = (
-            self._read_ahead.take(execution.thread, work),
-            set[Token](),
-            list[ThreadRecord](),
-        )
+        ahead = self._read_ahead.take(execution.thread, work)
 
-        def claim(session: Session) -> None:
+        def claim(
+            session: Session,
+        ) -> tuple[Lazy[Token | None], Lazy[ThreadRecord | None], Lazy[dict[str, budgets.Account]]]:
             """For a node it is one round trip to the database, so nothing in it waits for a row."""
-            lease.claim(session, earlier.add if ahead else None)
+            earlier = lease.claim(session)
             if work is None:
                 threads.note_workflow_run(session, execution.thread, run_id)
                 self._apply_limits(session, threads.get(session, execution.thread), clock_lead)
-            threads.ask_for(session, execution.thread, found.append)
-            meter.read(session)
             burst.begin(session, is_plan=work is None)
+            return (
+                earlier,
+                threads.find_lazily(session, execution.thread),
+                budgets.accounts_lazily(session, execution.thread),
+            )
 
         try:
-            await self.database.write(claim)
+            earlier, found, accounts = await self.database.write(claim)
+            thread, meter.accounts = found(), accounts()
+            assert thread is not None
             attempt = Attempt(
                 database=self.database,
                 lease=lease,
-                thread=found[-1],
+                thread=thread,
                 authority=self.authority,
                 rules=self.graph.rules,
                 clock=lambda: time.time() + clock_lead,
@@ -136,7 +140,7 @@ class Stepper:
                 shelf=self._shelf,
             )
             changes = Changes(attempt, notify=bool(self.graph.rules.notify or settings.webhook_url))
-            reading = ahead.reading if ahead and ahead.token == max(earlier, default=None) else None
+            reading = ahead.reading if ahead and ahead.token == earlier() else None
             visit = Visit(self.graph, request, changes, burst, reading, self.observe)
             with self.courier.serving(attempt.narrator, lambda: attempt.write(lambda session: None)):
                 outcome = await self._watch(attempt, visit)
@@ -159,9 +163,9 @@ class Stepper:
     def _apply_limits(self, session: Session, thread: ThreadRecord, clock_lead: float) -> None:
         """Those of perdure.toml, where the thread has none of its own."""
         rules = self.graph.rules
-        if thread.stopping:
-            threads.drop_value(session, thread.id, "error")  # of a task that failed as it was being stopped
-        if thread.is_ending or thread.compensating:
+        if thread.lifecycle.stopping:
+            results.drop(session, thread.id, "error")  # of a task that failed as it was being stopped
+        if thread.lifecycle.is_ending or thread.lifecycle.compensating:
             return
         for agent, budget in [
             (budgets.WHOLE, rules.budget),
@@ -170,7 +174,7 @@ class Stepper:
             if budget:
                 budgets.set_limits(session, thread.id, agent, budget, replace=False)
         deadline = timer_table.deadline(session, thread.id)
-        if deadline is None and rules.deadline is not None and thread.stage is not Stage.ADMITTED:
+        if deadline is None and rules.deadline is not None and thread.lifecycle.stage is not Stage.ADMITTED:
             timer_table.set_deadline(session, thread.id, rules.deadline - (time.time() - thread.updated_at))
         elif deadline is None:
             return
@@ -179,7 +183,7 @@ class Stepper:
             deadline := timer_table.deadline(session, thread.id)
         ) is not None and deadline <= time.time() + clock_lead:
             timer_table.set_deadline(session, thread.id, None)
-            threads.stop(session, thread, Stop.FAIL, timers.past_deadline(deadline))
+            timers.miss_deadline(session, thread, deadline)
 
     async def _watch(self, attempt: Attempt, visit: Visit) -> Outcome:
         running = asyncio.ensure_future(visit.run())
@@ -201,7 +205,7 @@ class Stepper:
 
     async def _must_stop(self, attempt: Attempt) -> bool:
         meter = attempt.meter
-        if not attempt.thread.stopping and await self.lookout.sees(attempt.thread.id):
+        if not attempt.thread.lifecycle.stopping and await self.lookout.sees(attempt.thread.id):
             return True
         return meter.is_limited(at_work := meter.at_work, ["seconds"]) and bool(
             await attempt.awrite(lambda session: meter.hold(session, at_work, ["seconds"], ""))

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from time import monotonic
 
 from perdure.core.messages import Agenda, Work
-from perdure.storage.database import Session
+from perdure.storage.database import Lazy, Session
 from perdure.storage.tables import notices, threads
 
 SLOW_SHARE = 0.2
@@ -35,14 +35,12 @@ class Burst:
         self._is_open = pace is not None and is_allowed()
         self._began, self._has_run = monotonic(), False
         self._seconds = pace.seconds * MAX_STRETCH if pace else 0
-        self._orders: int | None = None
-
-    @property
-    def is_open(self) -> bool:
-        return self._is_open
+        self._looks: list[Lazy[tuple[bool, int]]] = []
+        """The first and the latest."""
 
     def begin(self, session: Session, *, is_plan: bool) -> None:
         """Call as the lease is claimed. A plan may have set a timer, which the workflow must hear of."""
+        self._looks.clear()
         self.look(session)
         if self._is_open and is_plan and notices.agenda(session, self._thread_id) != Agenda():
             self._is_open = False
@@ -50,11 +48,7 @@ class Burst:
     def look(self, session: Session) -> None:
         """Call as each step is committed. Any new order, such as a pause or a budget, ends the burst."""
         if self._is_open:
-            threads.attend(session, self._thread_id, self._heed)
-
-    def _heed(self, is_stopping: bool, orders: int) -> None:
-        self._is_open &= not is_stopping and self._orders in (None, orders)
-        self._orders = orders
+            self._looks[1:] = [threads.stop_and_request_count(session, self._thread_id)]
 
     @contextmanager
     def running(self, node: str | None) -> Iterator[None]:
@@ -71,5 +65,8 @@ class Burst:
         """A node that is new to this worker may follow another, but never runs under the name of a plan."""
         pace = self._pace
         if pace is None or not self._is_open or monotonic() > self._began + self._seconds:
+            return False
+        (_, requests), latest = self._looks[0](), self._looks[-1]()
+        if latest != (False, requests):
             return False
         return work.whole and self._is_allowed() and pace.was_quick.get(work.node, self._has_run)

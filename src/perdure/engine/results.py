@@ -9,10 +9,10 @@ from perdure.core.types.rules import EVERY_QUESTION
 from perdure.effects.approval import RejectedCall
 from perdure.engine.faults import causes
 from perdure.storage.database import Session
-from perdure.storage.tables import interrupts, ledger, notices
+from perdure.storage.tables import decisions, interrupts, ledger, notices
 from perdure.storage.tables.interrupts import NewInterrupt
 from perdure.tasks.context import Attempt
-from perdure.threads import approvals, timers
+from perdure.threads import timers
 
 P = ParamSpec("P")
 
@@ -43,7 +43,7 @@ class Changes:
         """A task did not go on from this error, so its next run may send, or ask, anew."""
         for cause in causes(error):
             if isinstance(cause, RejectedCall):
-                self.add(approvals.void, cause.decision_id, "It was rejected, and the thread was retried.")
+                self.add(decisions.void, cause.decision_id, "It was rejected, and the thread was retried.")
             elif effect_id := getattr(cause, "effect_id", None):
                 self.add(lambda session, _, id: ledger.mark_survived(session, [id], False), effect_id)
 

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from langgraph.types import Interrupt, PregelTask
 
 from perdure.core.errors import Refused, Unavailable
-from perdure.core.messages import is_perdures_own
+from perdure.core.interrupts import InterruptKind
 from perdure.core.metrics import STEP_SECONDS
 from perdure.core.task_exits import Abort, AwaitAnswer, Backoff, Blocked
 from perdure.engine import pregel
@@ -20,9 +20,9 @@ from perdure.engine.pregel.inputs import describe
 from perdure.engine.pregel.saved_answers import Referee
 from perdure.engine.progress import Happened, Observer, Progress
 from perdure.engine.results import Changes
-from perdure.storage.tables import interrupts
+from perdure.storage.tables import decisions, interrupts
 from perdure.storage.tables.interrupts import STALE, NewInterrupt, StepInterrupts
-from perdure.threads import answers, approvals
+from perdure.threads import answers
 
 
 @dataclass(frozen=True)
@@ -84,7 +84,7 @@ class TaskRunner:
             self._tell(Happened.CUT_SHORT, task)
             raise
         if not pregel.is_entry_task(task):
-            STEP_SECONDS.labels(self.changes.attempt.thread.graph, node).observe(time.monotonic() - began)
+            STEP_SECONDS.labels(self.changes.attempt.thread.run.graph, node).observe(time.monotonic() - began)
         if not ending.error and not ending.wait:
             self._void_outdated_grants(task)
         stopped = (
@@ -97,7 +97,11 @@ class TaskRunner:
         """The task's questions, if none has been answered. Running it would only ask them again."""
         unclosed, standing = self._asked.unclosed.get(task.id, []), self._asked.standing
         asks = self._asks(task, self.loop.asked(task))
-        if own := [NewInterrupt(id, task.name, None) for id in unclosed if is_perdures_own(id)]:
+        if own := [
+            NewInterrupt(id, task.name, None)
+            for id in unclosed
+            if InterruptKind.of(id) is not InterruptKind.QUESTION
+        ]:
             asks = [ask for ask in asks if ask.id in unclosed] + own
         are_as_recorded = all(ask.id in standing and standing[ask.id].version != STALE for ask in asks)
         return (
@@ -146,11 +150,11 @@ class TaskRunner:
         """A grant fits one fingerprint, so it is of no use now. This keeps it from ever coming back."""
         for id in self._asked.unclosed.get(task.id, ()):
             question = self._asked.standing.get(id)
-            if question and question.is_approval and question.version == STALE:
+            if question and question.kind is InterruptKind.APPROVAL and question.version == STALE:
                 scope = json.loads(question.value_json)["scope"]
                 if scope not in self.changes.attempt.scopes_presented:
                     self.changes.add(
-                        approvals.void_unused, id, "The state was edited, and the action changed."
+                        decisions.void_unused, id, "The state was edited, and the action changed."
                     )
 
     def _asks(self, task: PregelTask, interrupts: Sequence[Interrupt]) -> list[NewInterrupt]:

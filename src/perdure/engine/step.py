@@ -14,7 +14,9 @@ from langgraph.store.base import BaseStore
 from langgraph.types import PregelTask
 
 from perdure.core.errors import Refused, Unavailable
-from perdure.core.messages import PAUSE_PREFIX, Advance, Kind, Outcome, Work, is_perdures_own
+from perdure.core.interrupts import InterruptKind
+from perdure.core.lifecycle import Blocker, Stage, Stop, Trigger
+from perdure.core.messages import Advance, Kind, Outcome, Work
 from perdure.core.task_exits import Blocked
 from perdure.core.text import brief
 from perdure.core.types.graph_version import GraphVersion
@@ -39,15 +41,15 @@ from perdure.engine.versions import upgrade
 from perdure.storage.database import Session
 from perdure.storage.langgraph.checkpoints import Checkpoints
 from perdure.storage.langgraph.store import DatabaseStore
-from perdure.storage.tables import replies, threads
+from perdure.storage.tables import replies, results
 from perdure.storage.tables import timers as timer_table
 from perdure.storage.tables.interrupts import NewInterrupt, StepInterrupts
-from perdure.storage.tables.threads import Stage, Stop
 from perdure.storage.tables.timers import Timer, TimerKind
 from perdure.tasks.artifacts import first_missing
 from perdure.tasks.context import Attempt, here
 from perdure.tasks.crash_points import Point
 from perdure.tasks.store import ConfinedStore
+from perdure.threads import transitions
 
 HALTED, AT_REST = Outcome(kind=Kind.HALTED), Outcome(kind=Kind.STOPPED)
 
@@ -95,16 +97,16 @@ class Visit:
 
     async def _dispatch(self) -> Outcome:
         thread, work = self._thread, self._request.work
-        if work and thread.stopping:
+        if work and thread.lifecycle.stopping:
             return HALTED
-        if thread.is_ending:
-            if thread.stopping is Stop.INTERRUPT:
+        if thread.lifecycle.is_ending:
+            if thread.lifecycle.stopping is Stop.INTERRUPT:
                 await self._go_in()  # so that the conversation has this turn's input, however early it stops
                 self._changes.pending.clear()
             return self._conclude(await stop.wind_down(self._attempt))
-        if thread.compensating and thread.stopping:
+        if thread.lifecycle.compensating and thread.lifecycle.stopping:
             return AT_REST
-        if thread.compensating:
+        if thread.lifecycle.compensating:
             return self._conclude(await stop.compensate(self._attempt, work, self._changes, self._observe))
         return await self._go_in()
 
@@ -146,14 +148,16 @@ class Visit:
         if loaded.saved is None or loaded.input is not None:
             try:
                 held = loaded.saved.checkpoint["channel_values"] if loaded.saved else None
-                check_input(thread.graph, graph, loaded.input, context, held)
+                check_input(thread.run.graph, graph, loaded.input, context, held)
             except Refused as refusal:
                 if held is None:
                     self._graph.forget(thread.id)
-                    self._changes.pending.append(lambda session: threads.reject(session, thread.execution))
+                    self._changes.pending.append(
+                        lambda session: transitions.apply(session, thread.execution, Trigger.REJECTED)
+                    )
                 return self._fail(refusal.reason, refusal.reason)
-        beginning = thread.stage is not Stage.ADMITTED
-        afresh = beginning or bool(loaded.asked.answers) or loaded.checkpoint == thread.retried_at
+        beginning = thread.lifecycle.stage is not Stage.ADMITTED
+        afresh = beginning or bool(loaded.asked.answers) or loaded.checkpoint == thread.lifecycle.admitted_at
         await self._admit(loaded, outline, look_for_artifacts=afresh or not self._request.work)
         entry = pregel.Entry(
             graph=graph,
@@ -168,7 +172,8 @@ class Visit:
             referee=self._referee,
             edits=loaded.updates.made_here,
             is_resuming=any(
-                id.startswith(PAUSE_PREFIX) or not is_perdures_own(id) for id in loaded.asked.answers
+                InterruptKind.of(id) in (InterruptKind.BREAKPOINT, InterruptKind.QUESTION)
+                for id in loaded.asked.answers
             ),
             afresh=afresh or loaded.input is not None,
             write_custom=self._write_custom,
@@ -191,8 +196,8 @@ class Visit:
     async def _admit(self, loaded: Loaded, outline: GraphVersion, *, look_for_artifacts: bool) -> None:
         """Take the thread on under this version of the graph, or raise `Obstacle`."""
         thread, saved = self._thread, loaded.saved
-        if thread.obstacle and thread.obstacle_version == outline.version:
-            raise Blocked(thread.obstacle)
+        if (blocker := thread.lifecycle.blocker) and blocker.version == outline.version:
+            raise Blocked(blocker.reason)
         if (
             saved
             and look_for_artifacts
@@ -201,10 +206,14 @@ class Visit:
             raise Blocked(missing)
 
         def admit(session: Session) -> None:
-            threads.admit(session, thread.execution, loaded.checkpoint)
+            transitions.apply(session, thread.execution, Trigger.ADMITTED, loaded.checkpoint)
             upgrade.adopt(session, self._checkpoints, thread, saved, outline, self._graph.source)
 
-        if thread.stage is not Stage.ADMITTED or thread.version != outline.version or thread.obstacle:
+        if (
+            thread.lifecycle.stage is not Stage.ADMITTED
+            or thread.code.version != outline.version
+            or thread.lifecycle.blocker
+        ):
             await self._attempt.awrite(admit)
 
     def _store(self, graph: Graph) -> BaseStore:
@@ -236,7 +245,7 @@ class Visit:
             if not is_entering:
                 if await updates.apply(loop, graph, self._attempt, self._checkpoints):
                     await self._attempt.awrite(teller.whole())
-                if self._thread.stopping:
+                if self._thread.lifecycle.stopping:
                     return AT_REST
             if pause := loop.pause():
                 self._changes.ask(
@@ -245,7 +254,7 @@ class Visit:
                 return Outcome(kind=Kind.STOPPED, awaiting=(pause.id,))
             loop.require_steps_left()
             if not loop.due:
-                self._changes.add(threads.keep_result, carrier.storable(loop.output()))
+                self._changes.add(results.keep_result, carrier.storable(loop.output()))
                 self._changes.pending.append(teller.whole())
                 return Outcome(kind=Kind.COMPLETED)
             if not all(map(loop.is_finished, loop.due)):
@@ -256,8 +265,7 @@ class Visit:
                 if stop := await self._run_tasks(loop, loop.due):
                     return stop
             self._checkpoints.with_next_write(teller.of_step(loop.close_step()))
-            if self._burst.is_open:
-                self._checkpoints.with_next_write(self._burst.look)
+            self._checkpoints.with_next_write(self._burst.look)
             carrier.hand_on()
             await loop.saved()
             self._moved, self._reached, self._node = self._latest is not None, None, None
@@ -296,10 +304,10 @@ class Visit:
     def _block(self, obstacle: str) -> Outcome:
         """Another worker may have code that fits, so the thread looks again, ever more seldom."""
         thread, version = self._thread, self._referee.version
-        delay = min(max(2 * (time.time() - thread.updated_at), 10), 3600) if thread.obstacle else 10
+        delay = min(max(2 * (time.time() - thread.updated_at), 10), 3600) if thread.lifecycle.blocker else 10
         alarm = Timer(timer_table.THREAD, TimerKind.LOOK_AGAIN, self._attempt.clock() + delay)
         self._changes.add(
-            lambda s, _: threads.change(s, thread.execution, obstacle=obstacle, obstacle_version=version)
+            lambda s, _: transitions.apply(s, thread.execution, Trigger.BLOCKED, Blocker(obstacle, version))
         )
         self._changes.add(timer_table.clear, timer_table.THREAD, TimerKind.LOOK_AGAIN)
         self._changes.add(timer_table.add, alarm)
@@ -319,7 +327,7 @@ class Visit:
         return Outcome(kind=Kind.AGAIN, delay=delay, reason=cause)
 
     def _fail(self, reason: str, error: str) -> Outcome:
-        self._changes.add(threads.keep_error, error)
+        self._changes.add(results.keep_error, error)
         return Outcome(kind=Kind.FAILED, reason=brief(reason, 1000))
 
     def _tell_retry(self, node: str, detail: str) -> None:

@@ -2,6 +2,7 @@
 
 import asyncio
 
+from perdure.core.lifecycle import Stop, Trigger
 from perdure.core.messages import Kind, Outcome, Work
 from perdure.core.task_exits import AwaitAnswer, Backoff
 from perdure.core.text import brief
@@ -11,11 +12,11 @@ from perdure.engine.progress import Happened, Observer, Progress
 from perdure.engine.results import Changes
 from perdure.engine.runner import Ending
 from perdure.storage.database import Session
-from perdure.storage.tables import interrupts, ledger, threads
+from perdure.storage.tables import interrupts, ledger, results
 from perdure.storage.tables.interrupts import NewInterrupt
 from perdure.storage.tables.ledger import EffectRecord, Phase
-from perdure.storage.tables.threads import Stop
 from perdure.tasks.context import Attempt
+from perdure.threads import transitions
 
 
 async def wind_down(attempt: Attempt) -> Outcome | Ending:
@@ -23,8 +24,8 @@ async def wind_down(attempt: Attempt) -> Outcome | Ending:
     if wait := await asyncio.to_thread(settling.settle, attempt):
         return Ending("stopping", wait=wait)
     left = await attempt.awrite(lambda session: settling.committed(session, thread.id))
-    kind = Kind.FAILED if thread.stopping is Stop.FAIL else Kind.CANCELLED
-    return Outcome(kind=kind, reason=brief(f"{thread.stop_reason} {left}", 1000))
+    kind = Kind.FAILED if thread.lifecycle.stopping is Stop.FAIL else Kind.CANCELLED
+    return Outcome(kind=kind, reason=brief(f"{thread.lifecycle.stop_reason} {left}", 1000))
 
 
 async def compensate(
@@ -58,7 +59,7 @@ async def _undo(attempt: Attempt, entry: EffectRecord, node: str, changes: Chang
         return Ending(node, asks)
     except Exception as error:
         changes.release(error)
-        changes.add(threads.drop_value, "error")
+        changes.add(results.drop, "error")
         return Ending(node, error=error)
     return None
 
@@ -71,9 +72,7 @@ def _mark_undone(session: Session, thread_id: str, entry: EffectRecord) -> None:
 def _next(session: Session, attempt: Attempt) -> Outcome:
     thread, (able, unable) = attempt.thread, to_undo(session, attempt)
     if able:
-        if thread.compensated_turn != thread.turn:
-            threads.change(session, thread.execution, compensated_turn=thread.turn)
-            interrupts.close_all_but(session, thread.id, ())
+        transitions.apply(session, thread.execution, Trigger.COMPENSATION_BEGUN)
         work = Work(node=brief(f"undo {able[0].name}", 60), checkpoint="", task=able[0].id, whole=True)
         return Outcome(kind=Kind.NEXT, next=(work,))
     undone = [each for each in ledger.sent_by(session, thread.id, Phase.DONE) if each.compensated_at]

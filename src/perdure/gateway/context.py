@@ -11,12 +11,12 @@ from perdure.client import Client, Thread
 from perdure.control.backend import Backend
 from perdure.core.errors import Unknown
 from perdure.core.settings import Settings
+from perdure.core.types.thread import ThreadRecord
 from perdure.core.validation import StartRequest as Start
 from perdure.core.validation import checked_name
 from perdure.gateway.auth import callers
 from perdure.gateway.auth.callers import Caller
 from perdure.storage.tables import threads
-from perdure.storage.tables.threads import ThreadRecord
 from perdure.temporal.connection import configured_target
 
 IDENTITY = "langgraph_auth_user_id"

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from perdure.core.codec import views
-from perdure.core.messages import BUDGET_PREFIX, WAIT_PREFIX
+from perdure.core.interrupts import InterruptKind
 from perdure.core.types.replay import Change, Step
 from perdure.replay.events import Event
 from perdure.replay.record import Record
@@ -107,7 +107,10 @@ class Describer:
         self._answers: defaultdict[str, list[dict[str, Any]]] = defaultdict(list)
         self._effects: defaultdict[str, list[dict[str, Any]]] = defaultdict(list)
         for asked in record.questions:
-            if asked.answer is not None and not asked.id.startswith((BUDGET_PREFIX, WAIT_PREFIX)):
+            if asked.answer is not None and InterruptKind.of(asked.id) not in (
+                InterruptKind.BUDGET,
+                InterruptKind.WAIT,
+            ):
                 question = json.loads(asked.value_json)
                 answer = {
                     "id": asked.id,

@@ -16,14 +16,15 @@ from pydantic import ValidationError
 from perdure.core.codec.digest import digest
 from perdure.core.errors import Refused
 from perdure.core.text import brief
-from perdure.core.types import graph_version
 from perdure.core.types.graph_version import GraphVersion
 from perdure.core.types.status import State
 from perdure.storage.database import Session
 from perdure.storage.langgraph import records
 from perdure.storage.langgraph.records import Stored, StoredCheckpoint
+from perdure.storage.tables import answers as answer_table
+from perdure.storage.tables import decisions, interrupts, ledger, results, threads, versions
 from perdure.storage.tables import requests as request_table
-from perdure.storage.tables import threads
+from perdure.storage.tables import runs as run_table
 
 FORMAT, VERSION = "perdure-export", 1
 MAX_BYTES = 2**31
@@ -87,27 +88,22 @@ class Record(Stored):
 
 def read_record(session: Session, thread_id: str) -> Record:
     """Without Temporal's part."""
-    thread, named = threads.get(session, thread_id), [thread_id]
-    result = session.row("SELECT value FROM perdure_values WHERE thread_id = ? AND name = 'result'", named)
-    checkpoints, given = (
-        records.read(session, thread_id),
-        request_table.select(session, thread_id, "verdict IS NOT NULL"),
-    )
-    answers = {
-        row["id"]: row for row in session.rows("SELECT * FROM perdure_answers WHERE thread_id = ?", named)
-    }
+    thread, checkpoints = threads.get(session, thread_id), records.read(session, thread_id)
+    given = request_table.decided(session, thread_id, bodies=True)
+    asked = interrupts.of_thread(session, thread_id)  # before the answers, so that each winner is among those
+    answers = {each.id: each for each in answer_table.of_thread(session, thread_id, encoded=True)}
     return Record(
         thread=thread.id,
-        graph=thread.graph,
+        graph=thread.run.graph,
         state=thread.state,
-        turn=thread.turn,
-        options=session.rows("SELECT options FROM perdure_threads WHERE id = ?", named)[0]["options"],
-        result=result["value"] if result and thread.state is State.COMPLETED else None,
-        renames=thread.renames,
-        fork_salt=thread.fork_salt,
-        forked_at=thread.forked_at,
-        floor=thread.replay_floor,
-        outline=graph_version.load(session, thread.version),
+        turn=thread.run.number,
+        options=run_table.encoded_options(session, thread_id),
+        result=results.encoded_result(session, thread_id) if thread.state is State.COMPLETED else None,
+        renames=thread.code.renames,
+        fork_salt=thread.info.fork_salt,
+        forked_at=thread.info.forked_at,
+        floor=thread.info.replay_floor,
+        outline=versions.load(session, thread.code.version),
         checkpoints=checkpoints,
         questions=[
             Asked(
@@ -117,12 +113,10 @@ def read_record(session: Session, thread_id: str) -> Record:
                 node=row["node"],
                 value_json=row["value_json"],
                 withdrawn=row["withdrawn"],
-                answer=answers.get(row["answer_id"], {}).get("value"),
-                by=answers.get(row["answer_id"], {}).get("sender"),
+                answer=answers[row["answer_id"]].encoded if row["answer_id"] else None,
+                by=answers[row["answer_id"]].sender if row["answer_id"] else None,
             )
-            for row in session.rows(
-                "SELECT * FROM perdure_questions WHERE thread_id = ? ORDER BY asked_at", named
-            )
+            for row in asked
         ],
         effects=_ledger(session, thread_id),
         callbacks={
@@ -130,17 +124,14 @@ def read_record(session: Session, thread_id: str) -> Record:
             for o in given
             if o.key and (o.kind, o.verdict) == ("callback", "accepted")
         },
-        sent={id: f"{brief(row['value_json'])}, {row['verdict']}" for id, row in answers.items()}
+        sent={id: f"{brief(each.value_json)}, {each.verdict}" for id, each in answers.items()}
         | {order.id: order.reason or order.verdict or "" for order in given},
     )
 
 
 def _ledger(session: Session, thread_id: str) -> list[Called]:
-    sql = "SELECT scope, deciders_json, reason FROM perdure_decisions WHERE thread_id = ? AND approved = 0"
-    rejections = {
-        row["scope"]: (json.loads(row["deciders_json"])[0][0], row["reason"])
-        for row in session.rows(sql, [thread_id])
-    }
+    rejected = [each for each in decisions.of_thread(session, thread_id) if not each.approved]
+    rejections = {each.scope: (each.deciders[0][0], each.reason) for each in rejected}
     return [
         Called(
             **{
@@ -163,11 +154,7 @@ def _ledger(session: Session, thread_id: str) -> list[Called]:
             attempts=row["sends"],
             rejected_by=rejections.get(digest(row["place"], row["id"], row["fingerprint"])),
         )
-        for row in session.rows(
-            "SELECT e.*, u.tasks FROM perdure_effect_uses u JOIN perdure_effects e ON e.id = u.effect_id "
-            "WHERE u.thread_id = ? ORDER BY e.created_at",
-            [thread_id],
-        )
+        for row in ledger.of_thread(session, thread_id)
     ]
 
 

@@ -3,16 +3,18 @@
 import threading
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any, TypeVar, cast
 
 from perdure.core.codec.decoding import decode
 from perdure.core.codec.digest import digest
 from perdure.core.errors import NotDone, Rejected
+from perdure.core.lifecycle import Lifecycle
+from perdure.core.messages import Execution
 from perdure.core.task_exits import Blocked
 from perdure.core.text import brief, readable
 from perdure.core.types.declaration import Declaration, Done
 from perdure.core.types.rules import Rules
+from perdure.core.types.thread import GraphCode, Run, ThreadInfo, ThreadRecord
 from perdure.replay.record import Called, Record
 from perdure.storage.artifacts import ArtifactStore
 from perdure.storage.database import Session
@@ -23,17 +25,6 @@ from perdure.tasks.meter import Meter
 T = TypeVar("T")
 
 
-@dataclass(frozen=True)
-class _Thread:
-    """What running tasks read of a `ThreadRecord`."""
-
-    id: str
-    graph: str
-    turn: int
-    fork_salt: str | None
-    renames: list[dict[str, str]]
-
-
 class _NoDatabase:
     async def offload(self, call: Callable[[], T]) -> T:
         return call()
@@ -42,7 +33,14 @@ class _NoDatabase:
 class Rehearsal(Attempt):
     def __init__(self, record: Record, turn: int, rules: Rules, shelf: ArtifactStore) -> None:
         unused: Any = None
-        thread: Any = _Thread(record.thread, record.graph, turn, record.fork_salt, record.renames)
+        thread = ThreadRecord(
+            ThreadInfo(record.thread, "", "", None, 0, record.fork_salt, record.forked_at, record.floor),
+            Run(turn, record.graph, None),
+            Execution(thread=record.thread, number=0),
+            Lifecycle(),
+            GraphCode(None, None, record.renames),
+            0,
+        )
         super().__init__(
             cast(Any, _NoDatabase()),
             unused,

@@ -1,11 +1,11 @@
 """The parts of migrations that SQL cannot do, because they read encoded or encrypted columns."""
 
-import json
 from collections.abc import Callable
 
-from perdure.core.messages import APPROVAL_PREFIX, is_interrupt
+from perdure.core.codec.encoding import encode, encoded_item
+from perdure.core.interrupts import InterruptKind
 from perdure.core.types.status import ENDED
-from perdure.storage.database import Session
+from perdure.storage.database import Private, Session
 from perdure.storage.tables import audiences, events, interrupts, labels
 
 
@@ -15,10 +15,10 @@ def _begin_logs(session: Session) -> None:
         sql = "SELECT id, options, state, reason, turn FROM perdure_threads WHERE id = ?"
         row = session.rows(sql, [each["id"]])[0]
         labels.attach(session, row["id"], labels.metadata(row["options"]))
-        asked = [q for q in interrupts.unanswered(session, row["id"]) if is_interrupt(q.id)]
+        asked = [q for q in interrupts.unanswered(session, row["id"]) if q.kind.is_listed]
         for question in asked:
-            if question.id.startswith(APPROVAL_PREFIX):
-                audience = audiences.of_policy(json.loads(question.value_json)["policy"])
+            if question.kind is InterruptKind.APPROVAL:
+                audience = audiences.of_policy(question.data["policy"])
                 interrupts.change(session, row["id"], question.id, audience=audience)
             interrupts.emit(session, row["id"], question.id)
         status = {name: row[name] for name in ("state", "reason", "turn")}
@@ -26,5 +26,25 @@ def _begin_logs(session: Session) -> None:
         events.add(session, row["id"], events.STATUS, **status, questions=ids)
 
 
-AFTER: dict[int, Callable[[Session], None]] = {5: _begin_logs}
+def _move_later_runs(session: Session) -> None:
+    """Give each accepted `send` a row in the table of runs, and move its input there."""
+    for each in session.rows(
+        "SELECT o.thread_id, o.id, o.number, o.sender, o.stage, t.graph FROM perdure_orders o "
+        "JOIN perdure_threads t ON t.id = o.thread_id WHERE o.kind = 'send' AND o.stage IS NOT NULL"
+    ):
+        where = {"thread_id": each["thread_id"], "id": each["id"]}
+        body = session.value(
+            "SELECT body FROM perdure_orders WHERE thread_id = ? AND id = ?", [*where.values()]
+        )
+        session.insert(
+            "perdure_thread_runs",
+            **{name: each[name] for name in ("thread_id", "number", "graph")},
+            requester=each["sender"],
+            input=Private(encoded_item(body, "input")),
+            stage="begun" if each["stage"] == "applied" else each["stage"],
+        )
+        session.update("perdure_orders", where, body=Private(encode({})), stage=None)
+
+
+AFTER: dict[int, Callable[[Session], None]] = {5: _begin_logs, 7: _move_later_runs}
 """By the number of the migration whose transaction they run in."""

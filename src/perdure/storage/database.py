@@ -24,6 +24,8 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 Row = dict[str, Any]
+Lazy = Callable[[], T]
+"""The result of a queued statement. Calling it waits if need be, and works after the session has ended."""
 News = dict[str, bool]
 """The threads that have changed, and for each whether its status has."""
 
@@ -61,19 +63,32 @@ class Session(ABC):
         """Returns the number of rows changed."""
         return self._execute(sql, self._sealed(parameters))
 
-    def send(
-        self, sql: str, parameters: Sequence[Any] = (), then: Callable[[list[Row]], object] | None = None
-    ) -> None:
-        """Run it in its turn, without waiting. `then` gets its rows, at the latest as the session ends."""
-        self._send(sql, self._sealed(parameters), then and (lambda rows: then(self._opened(rows))))
+    def send(self, sql: str, parameters: Sequence[Any] = ()) -> Lazy[list[Row]]:
+        """Queue a statement without waiting for it. Calling the result gives its rows."""
+        rows = self._send(sql, self._sealed(parameters))
+        return lambda: self._opened(rows())
 
     def require(self, sql: str, parameters: Sequence[Any], error: BaseException) -> None:
         """Unless the query finds a row, nothing after it is run, and this or a later call raises `error`."""
-        if not self._rows(sql, parameters):
+        if not self.rows(sql, parameters):
             raise error
 
     def rows(self, sql: str, parameters: Sequence[Any] = ()) -> list[Row]:
-        return self._opened(self._rows(sql, parameters))
+        return self.send(sql, parameters)()
+
+    def row(self, sql: str, parameters: Sequence[Any] = ()) -> Row | None:
+        return next(iter(self.rows(sql, parameters)), None)
+
+    def value(self, sql: str, parameters: Sequence[Any] = ()) -> Any:
+        """Return the first column of the first row, or None."""
+        row = self.row(sql, parameters)
+        return row and next(iter(row.values()))
+
+    def update(self, table: str, where: Row, /, **columns: Any) -> None:
+        """Queue an UPDATE of the rows whose columns equal those of `where`."""
+        changes, matches = ([f"{name} = ?" for name in names] for names in (columns, where))
+        sql = f"UPDATE {table} SET {', '.join(changes)} WHERE {' AND '.join(matches)}"
+        self.send(sql, [*columns.values(), *where.values()])
 
     def insert(self, table: str, conflict: str = "DO NOTHING", /, **columns: Any) -> int:
         return self.execute(_insertion(table, conflict, columns), list(columns.values()))
@@ -81,12 +96,6 @@ class Session(ABC):
     def put(self, table: str, conflict: str = "DO NOTHING", /, **columns: Any) -> None:
         """As `insert`, without waiting."""
         self.send(_insertion(table, conflict, columns), list(columns.values()))
-
-    def _send(self, sql: str, parameters: Sequence[Any], then: Callable[[list[Row]], object] | None) -> None:
-        if then:
-            then(self._rows(sql, parameters))
-        else:
-            self._execute(sql, parameters)
 
     def _sealed(self, parameters: Sequence[Any]) -> list[Any]:
         return [self._seal(each.value) if type(each) is Private else each for each in parameters]
@@ -112,10 +121,7 @@ class Session(ABC):
     def _execute(self, sql: str, parameters: Sequence[Any]) -> int: ...
 
     @abstractmethod
-    def _rows(self, sql: str, parameters: Sequence[Any]) -> list[Row]: ...
-
-    def row(self, sql: str, parameters: Sequence[Any] = ()) -> Row | None:
-        return next(iter(self.rows(sql, parameters)), None)
+    def _send(self, sql: str, parameters: Sequence[Any]) -> Lazy[list[Row]]: ...
 
     @abstractmethod
     def script(self, sql: str) -> None:
@@ -212,6 +218,10 @@ class Database(ABC):
             return result
 
         return self.read_sync(transact)
+
+    async def ping(self) -> bool:
+        """Ask the database once. Raises `Unavailable` if it does not answer."""
+        return bool(await self.offload(lambda: self.read_sync(lambda s: s.row("SELECT 1"), patience=0)))
 
     async def read(self, query: Callable[[Session], T]) -> T:
         return await self.offload(lambda: self.read_sync(query))

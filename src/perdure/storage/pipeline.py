@@ -8,8 +8,8 @@ import functools
 import itertools
 import re
 import select
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import psycopg
@@ -31,9 +31,9 @@ class Statement:
     sql: str
     """With `?` or `%s` for each parameter."""
     parameters: Sequence[Any] = ()
-    then: Callable[[list[Row]], object] | None = None
     if_divided_by_zero: BaseException | None = None
-    rows: list[Row] = field(default_factory=list)
+    rows: list[Row] | None = None
+    """None until it has run."""
     changed: int = 0
 
 
@@ -49,6 +49,12 @@ class Pipeline:
         self.unsent.append(statement)
         self.flush()
         return statement
+
+    def rows_of(self, statement: Statement) -> list[Row]:
+        if statement.rows is None:
+            self.flush()
+        assert statement.rows is not None, "Its transaction has failed."
+        return statement.rows
 
     def flush(self) -> None:
         """Raises the first error. The server skips the statements after it."""
@@ -113,15 +119,13 @@ class Pipeline:
         return results
 
     def _read(self, statement: Statement, result: PGresult) -> None:
-        statement.changed = result.command_tuples or 0
+        statement.changed, statement.rows = result.command_tuples or 0, []
         if result.ntuples:
             names = [(result.fname(at) or b"").decode() for at in range(result.nfields)]
             self._adapter.set_pgresult(result)
             found = self._adapter.load_rows(0, result.ntuples, tuple)
             self._adapter.set_pgresult(None)
             statement.rows = [dict(zip(names, values, strict=True)) for values in found]
-        if statement.then:
-            statement.then(statement.rows)
 
 
 @functools.lru_cache(MAX_PREPARED)

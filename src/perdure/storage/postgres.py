@@ -12,7 +12,7 @@ from psycopg_pool import ConnectionPool
 
 from perdure.core.errors import Refused, Unavailable
 from perdure.core.text import brief
-from perdure.storage.database import Database, News, Row, Session
+from perdure.storage.database import Database, Lazy, News, Row, Session
 from perdure.storage.pipeline import Pipeline, Statement
 
 if TYPE_CHECKING:
@@ -166,16 +166,12 @@ class _Session(Session):
     def _execute(self, sql: str, parameters: Sequence[Any]) -> int:
         return self._pipeline.run(Statement(sql, parameters)).changed
 
-    def _rows(self, sql: str, parameters: Sequence[Any]) -> list[Row]:
-        return self._pipeline.run(Statement(sql, parameters)).rows
-
-    def _send(self, sql: str, parameters: Sequence[Any], then: Callable[[list[Row]], object] | None) -> None:
-        self._pipeline.unsent.append(Statement(sql, parameters, then))
+    def _send(self, sql: str, parameters: Sequence[Any]) -> Lazy[list[Row]]:
+        self._pipeline.unsent.append(statement := Statement(sql, parameters))
+        return lambda: self._pipeline.rows_of(statement)
 
     def require(self, sql: str, parameters: Sequence[Any], error: BaseException) -> None:
-        self._pipeline.unsent.append(
-            Statement(f"SELECT 1 / count(*) FROM ({sql}) found", parameters, None, error)
-        )
+        self._pipeline.unsent.append(Statement(f"SELECT 1 / count(*) FROM ({sql}) found", parameters, error))
 
     def script(self, sql: str) -> None:
         self._pipeline.flush()

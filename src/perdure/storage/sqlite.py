@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from perdure.core.errors import Unavailable
-from perdure.storage.database import Database, News, Row, Session
+from perdure.storage.database import Database, Lazy, News, Row, Session
 
 if TYPE_CHECKING:
     from langgraph.checkpoint.base import BaseCheckpointSaver
@@ -89,10 +89,11 @@ class _Session(Session):
     def _execute(self, sql: str, parameters: Sequence[Any]) -> int:
         return self.connection.execute(sql, parameters).rowcount
 
-    def _rows(self, sql: str, parameters: Sequence[Any]) -> list[Row]:
+    def _send(self, sql: str, parameters: Sequence[Any]) -> Lazy[list[Row]]:
         cursor = self.connection.execute(sql, parameters)
-        names = [column[0] for column in cursor.description]
-        return [dict(zip(names, values, strict=True)) for values in cursor]
+        names = [column[0] for column in cursor.description or ()]
+        rows = [dict(zip(names, values, strict=True)) for values in cursor]
+        return lambda: rows
 
     def script(self, sql: str) -> None:
         # `executescript` would commit the open transaction first.

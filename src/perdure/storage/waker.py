@@ -21,6 +21,7 @@ SWEEP_SECONDS = 5
 @dataclass(eq=False)
 class _Sleeper:
     only_status: bool
+    at_any_commit: bool
     woken: asyncio.Event = field(default_factory=asyncio.Event)
     loop: asyncio.AbstractEventLoop = field(default_factory=asyncio.get_running_loop)
 
@@ -36,9 +37,15 @@ class Waker:
         database.on_commit = self._wake
 
     @contextmanager
-    def watching(self, thread_id: str, *, only_status: bool = False) -> Iterator[asyncio.Event]:
-        """The event is set after any later change, and now and then for none. Clear it, then read."""
-        sleeper = _Sleeper(only_status)
+    def watching(
+        self, thread_id: str, *, only_status: bool = False, at_any_commit: bool = False
+    ) -> Iterator[asyncio.Event]:
+        """Give an event that is set after any later change, and now and then for none. Clear it, then read.
+
+        Where the database does not say what has changed, only the thread's row and its event log are
+        compared. `at_any_commit` is for a brief wait on any other table.
+        """
+        sleeper = _Sleeper(only_status, at_any_commit)
         with self._lock:
             self._sleepers.setdefault(thread_id, set()).add(sleeper)
             self._wants_events |= not only_status
@@ -99,12 +106,13 @@ class Waker:
     def _sweep(self) -> None:
         with self._lock:
             watched = list(self._sleepers)
+            eager = {id for id, each in self._sleepers.items() if any(one.at_any_commit for one in each)}
         found = self._database.read_sync(lambda session: events.marks(session, watched))
         before, self._marks = self._marks, {id: found.get(id) for id in watched}
         self._wake(
             {
-                id: not (mark and (old := before.get(id)) and old[1] == mark[1])
+                id: id in eager or not (mark and (old := before.get(id)) and old[1] == mark[1])
                 for id, mark in self._marks.items()
-                if id not in before or before[id] != mark
+                if id in eager or id not in before or before[id] != mark
             }
         )

@@ -14,18 +14,18 @@ from langgraph.errors import GraphInterrupt
 
 from perdure.core.codec.digest import digest
 from perdure.core.errors import Rejected, Unavailable
-from perdure.core.messages import is_interrupt
+from perdure.core.interrupts import InterruptKind
 from perdure.core.task_exits import Abort, AwaitAnswer, TaskExit
 from perdure.core.types.declaration import Declaration, Done
 from perdure.core.types.limits import Timers
 from perdure.core.types.rules import Rules
+from perdure.core.types.thread import ThreadRecord
 from perdure.storage.artifacts import ArtifactStore
 from perdure.storage.database import Database, Session
 from perdure.storage.tables import journal, replies
 from perdure.storage.tables import requests as request_table
 from perdure.storage.tables.leases import Lease
 from perdure.storage.tables.ledger import EffectRecord
-from perdure.storage.tables.threads import ThreadRecord
 from perdure.tasks.crash_points import CrashHook, Point
 from perdure.tasks.events import EventBuffer
 from perdure.tasks.meter import Meter
@@ -113,7 +113,7 @@ class Attempt:
         """Give `timers` to the questions that `stop` carries, unless something nearer to them has."""
         asked = stop.args[0] if isinstance(stop, GraphInterrupt) and stop.args else ()
         for id in [stop.interrupt_id] if isinstance(stop, AwaitAnswer) else [each.id for each in asked]:
-            if timers and is_interrupt(id):
+            if timers and InterruptKind.of(id).is_listed:
                 self.timers.setdefault(id, timers)
 
     def reach(self, point: Point, name: str) -> None:

@@ -10,7 +10,7 @@ from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
 
-from perdure.core.messages import BUDGET_PREFIX
+from perdure.core.interrupts import InterruptKind
 from perdure.core.task_exits import AwaitAnswer
 from perdure.core.text import plain
 from perdure.storage.database import Session
@@ -29,10 +29,6 @@ class Meter:
         self._clocks: dict[object, tuple[str, float]] = {}
         self.accounts: dict[str, Account] = {}
         """As last read."""
-
-    def read(self, session: Session) -> None:
-        """They are there once the session has ended."""
-        budgets.ask_for(session, self._thread_id, lambda accounts: setattr(self, "accounts", accounts))
 
     def payers(self, nodes: Collection[str]) -> list[str]:
         """The accounts of a task that runs within these nodes."""
@@ -99,6 +95,7 @@ class Meter:
                 why = f"{whose} is spent: {spent} of {limit} {kind}. Raise it to go on."
                 held = {"why": why, "agent": payer, "kind": kind, "revision": account.revision}
                 return AwaitAnswer(
-                    f"{BUDGET_PREFIX}{place}:{kind}:{list(payers).index(payer)}:{account.revision}", held
+                    f"{InterruptKind.BUDGET.prefix}{place}:{kind}:{list(payers).index(payer)}:{account.revision}",
+                    held,
                 )
         return None

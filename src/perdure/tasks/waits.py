@@ -13,7 +13,7 @@ from typing import Any, Self
 from perdure.core.codec.digest import digest
 from perdure.core.durations import Duration, moment_or_seconds, seconds
 from perdure.core.errors import Expired, Refused
-from perdure.core.messages import WAIT_PREFIX
+from perdure.core.interrupts import InterruptKind
 from perdure.core.task_exits import Abort, AwaitAnswer
 from perdure.core.types.limits import Timers, read_as
 from perdure.core.validation import checked_name
@@ -84,7 +84,9 @@ def _scope(function: str) -> Scope | None:
 
 def _next_id(scope: Scope, name: str | None) -> str:
     call = here().tool_call  # a node's tools run side by side, in no fixed order
-    return WAIT_PREFIX + digest(scope.place, call, name, scope.next_number(f"wait {call} {name}"))
+    return InterruptKind.WAIT.prefix + digest(
+        scope.place, call, name, scope.next_number(f"wait {call} {name}")
+    )
 
 
 def _hold(scope: Scope, id: str, name: str | None, length: float | None) -> AwaitAnswer:

@@ -7,7 +7,9 @@ import re
 from datetime import timedelta
 from typing import Any
 
-from temporalio.api.workflowservice.v1 import DescribeNamespaceRequest
+from temporalio.api.enums.v1 import TaskQueueType
+from temporalio.api.taskqueue.v1 import TaskQueue
+from temporalio.api.workflowservice.v1 import DescribeNamespaceRequest, DescribeTaskQueueRequest
 from temporalio.client import Client, Interceptor
 from temporalio.envconfig import ClientConfig
 from temporalio.runtime import LogForwardingConfig, LoggingConfig, Runtime, TelemetryConfig, TelemetryFilter
@@ -46,6 +48,17 @@ async def connect(target: Target, cipher: Cipher) -> Client:
             "settings, or unset them to use the embedded server."
         ) from error
     return client
+
+
+async def pollers(client: Client, queue: str) -> dict[str, int]:
+    """Return when each worker last polled for this queue's activities. Temporal keeps a few minutes."""
+    request = DescribeTaskQueueRequest(
+        namespace=client.namespace,
+        task_queue=TaskQueue(name=queue),
+        task_queue_type=TaskQueueType.TASK_QUEUE_TYPE_ACTIVITY,
+    )
+    reply = await client.workflow_service.describe_task_queue(request, timeout=timedelta(seconds=5))
+    return {poller.identity: poller.last_access_time.seconds for poller in reply.pollers}
 
 
 async def _once_healthy(target: Target, cipher: Cipher) -> Client | None:

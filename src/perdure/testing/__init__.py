@@ -274,7 +274,7 @@ async def _terminate_leftovers(harness: Harness) -> None:
             for thread in await backend.database.read(
                 lambda session: threads.newest(session, None, None, None)
             ):
-                if thread.task_queue == harness.task_queue:
+                if thread.info.task_queue == harness.task_queue:
                     with suppress(RPCError):
                         await (await backend.temporal()).get_workflow_handle(thread.id).terminate()
         finally:

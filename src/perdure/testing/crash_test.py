@@ -9,11 +9,12 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from perdure.client import Client, Thread
-from perdure.control.delivery import polling
+from perdure.control.waits import polling
 from perdure.core.errors import Refused
 from perdure.core.task_exits import Abort
 from perdure.core.text import brief
 from perdure.core.types.status import Interrupt, State, Status
+from perdure.storage.tables import census
 from perdure.tasks.crash_points import Point
 
 _Stop = tuple[Point, str, int]
@@ -51,9 +52,8 @@ class CrashTest:
             return status, Counter(self.observe()) - before
         # A second call with the same key is harmless if the service honours it, as the effect declares.
         calls = Counter(name for point, name, _ in saboteur.passed if point is Point.AFTER_CALL)
-        sql = "SELECT name, count(*) AS keys FROM perdure_effects WHERE idempotent = 1 GROUP BY name"
-        for row in await client._database.read(lambda session: session.rows(sql)):
-            calls[row["name"]] = min(calls[row["name"]], row["keys"])
+        for name, keys in (await client._database.read(census.idempotent_keys)).items():
+            calls[name] = min(calls[name], keys)
         return status, calls
 
     async def _to_the_end(self, thread: Thread) -> Status:

@@ -1,36 +1,32 @@
-"""Answers, and the choice of one winner for each question.
+"""Deciding answers, so that each interrupt has one winner.
 
-The sender and the workflow both call `decide` for the same answer. Whoever comes first records the
-verdict under the thread's row lock, and the other reads it. So a sender needs no worker to learn it.
+The sender and the workflow both decide the same answer. Whoever comes first records the verdict under
+the thread's row lock, and the other reads it. So a sender needs no worker to learn it.
 """
 
 import json
-import time
 import uuid
-from dataclasses import dataclass
-from enum import IntEnum, StrEnum
+from enum import IntEnum
 from typing import Any
 
-from perdure.core.codec.decoding import decode
-from perdure.core.codec.encoding import fingerprint
 from perdure.core.durations import on_the_clock
-from perdure.core.errors import Refused
-from perdure.core.messages import is_interrupt
-from perdure.core.text import brief, readable, to_json
+from perdure.core.interrupts import InterruptKind
+from perdure.core.lifecycle import Trigger
+from perdure.core.text import brief, readable
 from perdure.core.types.approval import Authorization
 from perdure.core.types.status import ENDED
-from perdure.core.validation import checked_name, checked_value
-from perdure.storage.database import Private, Row, Session
+from perdure.core.types.thread import ThreadRecord
+from perdure.core.validation import NewAnswer, schema_violation
+from perdure.storage.database import Session
+from perdure.storage.tables import answers as answer_table
 from perdure.storage.tables import events, interrupts, ledger, threads
+from perdure.storage.tables.answers import Answer, Verdict, VerdictKind
 from perdure.storage.tables.interrupts import InterruptRecord
-from perdure.storage.tables.threads import ThreadRecord
-from perdure.threads import approvals
-from perdure.threads.approvals import Vote
+from perdure.threads import approvals, transitions
 
 TIMER = "(timer)"
-"""The sender of an expired question's answer."""
-
-_RULING = {
+"""The sender of an expired interrupt's answer."""
+_RESOLUTION = {
     "type": "object",
     "properties": {"done": {"type": "boolean"}, "receipt": {}},
     "required": ["done"],
@@ -38,287 +34,174 @@ _RULING = {
 }
 
 
-class VerdictKind(StrEnum):
-    ACCEPTED = "accepted"
-    REPEATED = "repeated"
-    """The same as the answer that won."""
-    REFUSED = "refused"
-
-
-@dataclass(frozen=True)
-class Verdict:
-    interrupt_id: str
-    kind: VerdictKind
-    reason: str | None = None
-    settles: bool = False
-    """This answer closed its question. An accepted vote need not."""
-
-
-class Answer:
-    """An answer, ready to store. Raises `Refused` if it could not be."""
-
-    def __init__(self, id: str, question_id: str, value: Any, sender: Any, roles: Any = ()) -> None:
-        encoded = checked_value("answer", value)
-        if not isinstance(sender, str | None):
-            raise Refused('An answer\'s "by" must be text.')
-        if not isinstance(roles, list | tuple | set | frozenset):
-            raise Refused('An answer\'s "roles" must be a list of names.')
-        self.id = id
-        self.columns = [
-            brief(question_id),
-            Private(encoded),
-            Private(to_json(value)),
-            fingerprint(value),
-            sender and brief(sender),
-        ]
-        self.roles = json.dumps(sorted(checked_name("role", role) for role in roles))
-
-
-class _Power(IntEnum):
-    """What the caller of `_judge` may accept."""
-
+class _MayAccept(IntEnum):
     NOTHING = 0
     UNLESS_AUTHORIZER_IS_NEEDED = 1
     ANYTHING = 2
 
 
-def submit(session: Session, thread_id: str, answer: Answer, refusal: str | None = None) -> Verdict | None:
-    """Record an answer. Returns its verdict, or None if it may win, which only `decide` settles."""
+def store(session: Session, thread_id: str, answer: NewAnswer, refusal: str | None = None) -> Verdict | None:
+    """Store an answer. Return its verdict if it cannot win, and None if `decide` must say."""
     thread = threads.get(session, thread_id, lock=True)
-    verdict = [refusal and VerdictKind.REFUSED.value, Private(refusal)]
-    session.execute(
-        "INSERT INTO perdure_answers VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?) ON CONFLICT DO NOTHING",
-        [thread_id, answer.id, *answer.columns, *verdict, time.time(), answer.roles],
-    )
-    return _decide(session, thread, answer.id, _Power.NOTHING)
+    answer_table.insert(session, thread_id, answer, refusal)
+    return _decide(session, thread, answer.id, _MayAccept.NOTHING)
 
 
-def decide(session: Session, thread_id: str, answer_id: str) -> Verdict | None:
-    """None if only the authorizer's word is lacking. A worker then gets that, and calls `conclude`."""
+def decide(session: Session, thread_id: str, id: str, objection: str | None = None) -> Verdict | None:
+    """Give a stored answer its verdict, unless it has one. With an `objection` it is refused for that.
+
+    None if only the authorizer's word is lacking. A worker then gets that, and calls `decide_authorized`.
+    """
     thread = threads.get(session, thread_id, lock=True)
-    return _decide(session, thread, answer_id, _Power.UNLESS_AUTHORIZER_IS_NEEDED)
+    return _decide(session, thread, id, _MayAccept.UNLESS_AUTHORIZER_IS_NEEDED, objection)
 
 
-def for_authorizer(session: Session, thread_id: str, answer_id: str) -> Authorization:
-    answer = _find(session, thread_id, answer_id)
-    question, vote = interrupts.find(session, thread_id, answer["question_id"]), approvals.read_vote(answer)
-    assert question is not None and isinstance(vote, Vote)
-    asked, thread = json.loads(question.value_json), threads.get(session, thread_id)
+def authorization_for(session: Session, thread_id: str, id: str) -> Authorization:
+    """Return what the authorizer is to be asked about this vote."""
+    answer = answer_table.get(session, thread_id, id)
+    approval, vote = interrupts.find(session, thread_id, answer.interrupt_id), approvals.read_vote(answer)
+    assert approval is not None and isinstance(vote, approvals.Vote)
+    asked, thread = approval.data, threads.get(session, thread_id)
     return approvals.authorization(
         thread, vote.by, vote.roles, asked["action"], asked["arguments"] | vote.edits
     )
 
 
-def decide_finally(session: Session, thread_id: str, answer_id: str, objection: str | None) -> Verdict:
-    """Refuse the answer for `objection`, or else let it win if it can. An earlier verdict stands."""
-    thread = threads.get(session, thread_id, lock=True)
-    if objection:
-        session.execute(
-            "UPDATE perdure_answers SET verdict = 'refused', reason = ? "
-            "WHERE thread_id = ? AND id = ? AND verdict IS NULL",
-            [Private(objection), thread_id, answer_id],
-        )
-    verdict = _decide(session, thread, answer_id, _Power.ANYTHING)
+def decide_authorized(session: Session, thread_id: str, id: str, objection: str | None) -> Verdict:
+    """Decide a vote that the authorizer has allowed, or has made this `objection` to."""
+    verdict = _decide(session, threads.get(session, thread_id, lock=True), id, _MayAccept.ANYTHING, objection)
     assert verdict is not None
     return verdict
 
 
-def resolve_afterwards(session: Session, thread_id: str, effect_id: str, answer: Answer) -> None:
-    """A ruling on an effect of a thread that has ended, so that no workflow is there to signal."""
-    submit(session, thread_id, answer, "undecided")
-    row = _find(session, thread_id, answer.id)
-    ruling = decode(row["value"])
-    ledger.resolve(session, effect_id, ruling["done"], ruling.get("receipt"), row["sender"])
-    _record(session, thread_id, answer.id, Verdict(row["question_id"], VerdictKind.ACCEPTED))
-    for block in interrupts.blocks_on(session, thread_id, effect_id):
-        _set_winner(session, thread_id, block.id, answer.id)
+def resolve_after_end(session: Session, thread_id: str, effect_id: str, answer: NewAnswer) -> None:
+    """Record what became of an effect of an ended thread, which has no workflow to signal."""
+    threads.get(session, thread_id, lock=True)
+    _resolve(session, effect_id, _store_accepted(session, thread_id, answer))
+    for interrupt in interrupts.about_effect(session, thread_id, effect_id):
+        _set_winner(session, thread_id, interrupt, answer.id)
 
 
 def impose(
-    session: Session, thread: ThreadRecord, question: InterruptRecord, value: Any, by: str | None
+    session: Session, thread: ThreadRecord, interrupt: InterruptRecord, value: Any, by: str | None
 ) -> str | None:
-    """Perdure's own answer to an open question, such as a timer's. Returns why it does not fit, if so."""
-    answer = Answer(uuid.uuid4().hex, question.id, value, by)
-    if question.schema is not None and (problem := _violation(question.schema, json.loads(to_json(value)))):
+    """Give an open interrupt Perdure's own answer, such as a timer's. Return why it does not fit, if so."""
+    answer = NewAnswer(uuid.uuid4().hex, interrupt.id, value, by)
+    if problem := schema_violation(interrupt.schema, json.loads(answer.value_json)):
         return problem
-    submit(session, thread.id, answer, "undecided")
-    _apply(session, thread, question, _find(session, thread.id, answer.id))
-    _record(session, thread.id, answer.id, Verdict(question.id, VerdictKind.ACCEPTED))
-    _set_winner(session, thread.id, question.id, answer.id)
-    threads.wake(session, thread)
+    _apply(session, thread, interrupt, _store_accepted(session, thread.id, answer))
+    _set_winner(session, thread.id, interrupt, answer.id)
+    transitions.apply(session, thread.execution, Trigger.ANSWERED)
     return None
 
 
-def winning_value(session: Session, thread_id: str, question_id: str) -> Any:
-    question = interrupts.find(session, thread_id, question_id)
-    return (
-        decode(_find(session, thread_id, question.answer_id)["value"])
-        if question and question.answer_id
-        else None
-    )
+def winning_value(session: Session, thread_id: str, interrupt_id: str) -> Any:
+    interrupt = interrupts.find(session, thread_id, interrupt_id)
+    winner = interrupt and interrupt.answer_id
+    return answer_table.get(session, thread_id, winner).value if winner else None
 
 
-def exists(session: Session, thread_id: str, answer_id: str) -> bool:
-    return bool(
-        session.row("SELECT 1 FROM perdure_answers WHERE thread_id = ? AND id = ?", [thread_id, answer_id])
-    )
-
-
-def verdict_on(session: Session, thread_id: str, answer_id: str) -> Verdict | None:
-    row = session.rows(
-        "SELECT a.question_id, a.verdict, a.reason, q.answer_id FROM perdure_answers a "
-        "LEFT JOIN perdure_questions q ON q.thread_id = a.thread_id AND q.id = a.question_id "
-        "WHERE a.thread_id = ? AND a.id = ?",
-        [thread_id, answer_id],
-    )[0]
-    settles = row["answer_id"] == answer_id
-    return (
-        Verdict(row["question_id"], VerdictKind(row["verdict"]), row["reason"], settles)
-        if row["verdict"]
-        else None
-    )
-
-
-def overturn(session: Session, thread_id: str, question_id: str, problem: str) -> None:
-    """Open a question again, because the node's own response_schema turned down its answer."""
+def overturn(session: Session, thread_id: str, interrupt_id: str, problem: str) -> None:
+    """Open an interrupt again, because the node's own response_schema turned down its answer."""
     threads.get(session, thread_id, lock=True)
-    question = interrupts.find(session, thread_id, question_id)
-    if question and question.answer_id:
-        _record(
-            session,
-            thread_id,
-            question.answer_id,
-            Verdict(question_id, VerdictKind.REFUSED, _misfit(problem)),
-        )
-        _set_winner(session, thread_id, question_id, None)
-        if _find(session, thread_id, question.answer_id)["sender"] == TIMER:
-            interrupts.change(session, thread_id, question_id, expires_at=None)  # so that a person still can
+    interrupt = interrupts.find(session, thread_id, interrupt_id)
+    if interrupt and (winner := interrupt.answer_id):
+        answer_table.set_verdict(session, thread_id, winner, VerdictKind.REFUSED, _misfit(problem))
+        interrupts.change(session, thread_id, interrupt_id, answer_id=None)
+        interrupts.emit(session, thread_id, interrupt_id)
+        if answer_table.get(session, thread_id, winner).sender == TIMER:
+            interrupts.change(session, thread_id, interrupt_id, expires_at=None)  # so that a person still can
 
 
-def _decide(session: Session, thread: ThreadRecord, answer_id: str, power: _Power) -> Verdict | None:
-    if verdict := verdict_on(session, thread.id, answer_id):
+def _decide(
+    session: Session, thread: ThreadRecord, id: str, may_accept: _MayAccept, objection: str | None = None
+) -> Verdict | None:
+    if verdict := answer_table.verdict_on(session, thread.id, id):
         return verdict
-    answer = _find(session, thread.id, answer_id)
-    question = interrupts.find(session, thread.id, answer["question_id"])
-    if question and question.answer_id:
-        verdict = _against_winner(answer, _find(session, thread.id, question.answer_id))
-    elif objection := _objection(session, thread, question, answer):
-        verdict = Verdict(answer["question_id"], VerdictKind.REFUSED, objection)
+    answer = answer_table.get(session, thread.id, id)
+    interrupt = interrupts.find(session, thread.id, answer.interrupt_id)
+    if not objection and interrupt and interrupt.answer_id:
+        verdict = _against_winner(answer, answer_table.get(session, thread.id, interrupt.answer_id))
+    elif objection := objection or _objection(session, thread, interrupt, answer):
+        verdict = Verdict(answer.interrupt_id, VerdictKind.REFUSED, objection)
     else:
-        assert question is not None
-        guarded = question.is_approval and json.loads(question.value_json)["needs_authorizer"]
-        if power < (_Power.ANYTHING if guarded else _Power.UNLESS_AUTHORIZER_IS_NEEDED):
+        assert interrupt is not None
+        needs_authorizer = interrupt.kind is InterruptKind.APPROVAL and interrupt.data["needs_authorizer"]
+        if may_accept < (_MayAccept.ANYTHING if needs_authorizer else _MayAccept.UNLESS_AUTHORIZER_IS_NEEDED):
             return None
         verdict = Verdict(
-            question.id, VerdictKind.ACCEPTED, settles=_apply(session, thread, question, answer)
+            interrupt.id, VerdictKind.ACCEPTED, has_won=_apply(session, thread, interrupt, answer)
         )
-        if verdict.settles:
-            _set_winner(session, thread.id, question.id, answer_id)
-            threads.wake(session, thread)
-    _record(session, thread.id, answer_id, verdict)
+        if verdict.has_won:
+            _set_winner(session, thread.id, interrupt, id)
+            transitions.apply(session, thread.execution, Trigger.ANSWERED)
+    answer_table.set_verdict(session, thread.id, id, verdict.kind, verdict.reason)
     return verdict
 
 
-def _apply(session: Session, thread: ThreadRecord, question: InterruptRecord, answer: Row) -> bool:
-    """False if the question stays open, for more approvers."""
-    if question.is_approval:
+def _store_accepted(session: Session, thread_id: str, answer: NewAnswer) -> Answer:
+    answer_table.insert(session, thread_id, answer)
+    answer_table.set_verdict(session, thread_id, answer.id, VerdictKind.ACCEPTED)
+    return answer_table.get(session, thread_id, answer.id)
+
+
+def _apply(session: Session, thread: ThreadRecord, interrupt: InterruptRecord, answer: Answer) -> bool:
+    """Act on an accepted answer. False if the interrupt stays open, for more approvers."""
+    if interrupt.kind is InterruptKind.APPROVAL:
         vote = approvals.read_vote(answer)
-        assert isinstance(vote, Vote)
-        return approvals.count(session, thread.id, question, vote)
-    if question.is_block:
-        ruling, effect_id = decode(answer["value"]), json.loads(question.value_json)["effect"]
-        ledger.resolve(session, effect_id, ruling["done"], ruling.get("receipt"), answer["sender"])
+        assert isinstance(vote, approvals.Vote)
+        return approvals.count(session, thread.id, interrupt, vote)
+    if interrupt.kind is InterruptKind.EFFECT:
+        _resolve(session, interrupt.data["effect"], answer)
     return True
 
 
-def _against_winner(answer: Row, winner: Row) -> Verdict:
-    if answer["fingerprint"] == winner["fingerprint"]:
-        return Verdict(answer["question_id"], VerdictKind.REPEATED)
-    decided = brief(readable(json.loads(winner["value_json"])))
-    if winner["sender"] == TIMER:
-        return Verdict(
-            answer["question_id"], VerdictKind.REFUSED, f"That question expired, and took {decided}."
-        )
-    reason = (
-        f"That question was already answered with {decided} by {winner['sender'] or 'an unnamed sender'}."
-    )
-    return Verdict(answer["question_id"], VerdictKind.REFUSED, reason)
+def _resolve(session: Session, effect_id: str, answer: Answer) -> None:
+    found = answer.value
+    ledger.resolve(session, effect_id, found["done"], found.get("receipt"), answer.sender)
+
+
+def _set_winner(session: Session, thread_id: str, interrupt: InterruptRecord, id: str) -> None:
+    interrupts.change(session, thread_id, interrupt.id, answer_id=id)
+    if interrupt.kind.is_listed:
+        answer = answer_table.get(session, thread_id, id)
+        events.add(session, thread_id, "answer", id=interrupt.id, value=answer.data, by=answer.sender)
+
+
+def _against_winner(answer: Answer, winner: Answer) -> Verdict:
+    if answer.fingerprint == winner.fingerprint:
+        return Verdict(answer.interrupt_id, VerdictKind.REPEATED)
+    decided, by = brief(readable(winner.data)), winner.sender or "an unnamed sender"
+    how = f"expired, and took {decided}" if by == TIMER else f"was already answered with {decided} by {by}"
+    return Verdict(answer.interrupt_id, VerdictKind.REFUSED, f"That question {how}.")
 
 
 def _objection(
-    session: Session, thread: ThreadRecord, question: InterruptRecord | None, answer: Row
+    session: Session, thread: ThreadRecord, interrupt: InterruptRecord | None, answer: Answer
 ) -> str | None:
-    if question is None or question.closed:
-        ids = (
-            []
-            if thread.state in ENDED
-            else [q.id for q in interrupts.unanswered(session, thread.id) if is_interrupt(q.id)]
-        )
-        others = (
-            f"Open interrupts: {brief(', '.join(ids))}." if ids else f"It is {thread.state} and asks nothing."
-        )
-        return f"Thread {thread.id!r} has no open interrupt '{answer['question_id']}'. {others}"
+    """Return why the answer cannot win, if there is a reason."""
+    if interrupt is None or interrupt.closed:
+        asked = [] if thread.state in ENDED else interrupts.unanswered(session, thread.id)
+        ids = brief(", ".join(each.id for each in asked if each.kind.is_listed))
+        others = f"Open interrupts: {ids}." if ids else f"It is {thread.state} and asks nothing."
+        return f"Thread {thread.id!r} has no open interrupt '{answer.interrupt_id}'. {others}"
     if thread.state in ENDED:
         return f"Thread {thread.id!r} is {thread.state}. Retry it first, then answer."
-    if thread.is_ending:
-        return f"Thread {thread.id!r} is stopping. {thread.stop_reason}"
-    if question.is_wait or question.is_budget:
+    if thread.lifecycle.is_ending:
+        return f"Thread {thread.id!r} is stopping. {thread.lifecycle.stop_reason}"
+    if interrupt.kind in (InterruptKind.WAIT, InterruptKind.BUDGET):
         return "That takes no answer. Send the callback, or raise the budget."
-    if question.expires_at is not None and answer["sent_at"] >= question.expires_at:
-        return f"That question expired at {on_the_clock(question.expires_at)}."
-    if question.is_approval:
+    if interrupt.expires_at is not None and answer.sent_at >= interrupt.expires_at:
+        return f"That question expired at {on_the_clock(interrupt.expires_at)}."
+    if interrupt.kind is InterruptKind.APPROVAL:
         vote = approvals.read_vote(answer)
-        return vote if isinstance(vote, str) else approvals.objection(question, vote, thread.requester)
-    if question.is_block and (problem := _violation(_RULING, json.loads(answer["value_json"]))):
-        return (
-            f'A blocked effect takes {{"done": true, "receipt": ...}} or {{"done": false}}: {brief(problem)}.'
-        )
-    if question.schema is not None and (
-        problem := _violation(question.schema, json.loads(answer["value_json"]))
-    ):
-        return _misfit(problem)
-    return None
-
-
-def _violation(schema: dict[str, Any], value: Any) -> str | None:
-    import jsonschema
-    from referencing import Registry
-    from referencing.exceptions import Unresolvable
-
-    validator = jsonschema.validators.validator_for(schema, default=jsonschema.Draft202012Validator)
-    try:
-        validator.check_schema(schema)
-        # An empty registry: a $ref in a schema must never make this process fetch a URL.
-        error = jsonschema.exceptions.best_match(validator(schema, registry=Registry()).iter_errors(value))
-    except (jsonschema.SchemaError, Unresolvable):
-        return None  # LangGraph takes any dict as a hint for forms. One that is no schema binds nothing.
-    if error is None:
-        return None
-    field = ".".join(map(str, error.absolute_path))
-    return f"{field}: {error.message}" if field else error.message
+        return vote if isinstance(vote, str) else approvals.objection(interrupt, vote, thread.run.requester)
+    if interrupt.kind is InterruptKind.EFFECT and (problem := schema_violation(_RESOLUTION, answer.data)):
+        forms = '{"done": true, "receipt": ...} or {"done": false}'
+        return f"A blocked effect takes {forms}: {brief(problem)}."
+    problem = schema_violation(interrupt.schema, answer.data)
+    return problem and _misfit(problem)
 
 
 def _misfit(problem: str) -> str:
     return f"The answer does not fit the response_schema ({brief(problem)}). The question stays open."
-
-
-def _find(session: Session, thread_id: str, answer_id: str) -> Row:
-    return session.rows(
-        "SELECT * FROM perdure_answers WHERE thread_id = ? AND id = ?",
-        [thread_id, answer_id],
-    )[0]
-
-
-def _record(session: Session, thread_id: str, answer_id: str, verdict: Verdict) -> None:
-    sql = "UPDATE perdure_answers SET verdict = ?, reason = ? WHERE thread_id = ? AND id = ?"
-    session.execute(sql, [verdict.kind.value, Private(verdict.reason), thread_id, answer_id])
-
-
-def _set_winner(session: Session, thread_id: str, question_id: str, answer_id: str | None) -> None:
-    interrupts.change(session, thread_id, question_id, answer_id=answer_id)
-    if answer_id is None:
-        interrupts.emit(session, thread_id, question_id)
-    elif is_interrupt(question_id):
-        answer = _find(session, thread_id, answer_id)
-        value = json.loads(answer["value_json"])
-        events.add(session, thread_id, "answer", id=question_id, value=value, by=answer["sender"])

@@ -1,4 +1,4 @@
-"""The approval record: votes on a guarded effect, and the grant or rejection that they add up to."""
+"""Votes on a guarded effect, and the grant or rejection that they add up to."""
 
 import dataclasses
 import json
@@ -7,15 +7,18 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from perdure.core.codec.decoding import decode
 from perdure.core.codec.encoding import encode, fingerprint
 from perdure.core.text import brief, jsonable
 from perdure.core.types.approval import Approval, Authorization
 from perdure.core.types.shape import kind_of
-from perdure.storage.database import Private, Row, Session
+from perdure.core.types.thread import ThreadRecord
+from perdure.storage.database import Session
+from perdure.storage.tables import answers as answer_table
+from perdure.storage.tables import decisions
+from perdure.storage.tables.answers import Answer
 from perdure.storage.tables.audiences import person
+from perdure.storage.tables.decisions import Decision
 from perdure.storage.tables.interrupts import InterruptRecord
-from perdure.storage.tables.threads import ThreadRecord
 
 _FORMS = (
     '{"decision": "approve"}, {"decision": "reject", "reason": "..."} '
@@ -33,22 +36,9 @@ class Vote:
     at: float
 
 
-@dataclass(frozen=True)
-class Decision:
-    id: str
-    approved: bool
-    edits: dict[str, Any]
-    deciders: list[tuple[str, list[str]]]
-    """Names, with their roles."""
-    reason: str | None
-    expires_at: float
-    needs_authorizer: bool
-    escalated_to: str | None
-
-
-def read_vote(answer: Row) -> Vote | str:
-    """The vote in an answer's row, or why it is none."""
-    value = decode(answer["value"])
+def read_vote(answer: Answer) -> Vote | str:
+    """Return the vote that an answer holds, or why it is none."""
+    value = answer.value
     value = {"decision": value} if isinstance(value, str) else value
     decision = value.get("decision") if isinstance(value, dict) else None
     allowed = {"approve": {"reason"}, "reject": {"reason"}, "edit": {"reason", "arguments"}}
@@ -65,16 +55,16 @@ def read_vote(answer: Row) -> Vote | str:
         or not isinstance(reason, str | None)
     ):
         return f"An edit needs an object of arguments, and a reason must be text. Send {_FORMS}."
-    if not (answer["sender"] or "").strip():
+    if not answer.sender or not answer.sender.strip():
         return 'A decision on an approval must say who made it, in "by".'
-    roles = tuple(json.loads(answer["roles_json"]))
-    return Vote(answer["sender"], roles, decision != "reject", edits, reason, answer["sent_at"])
+    roles = tuple(json.loads(answer.roles_json))
+    return Vote(answer.sender, roles, decision != "reject", edits, reason, answer.sent_at)
 
 
-def objection(question: InterruptRecord, vote: Vote, requester: str | None) -> str | None:
-    """Why the effect's policy does not take this vote."""
-    asked = json.loads(question.value_json)
-    policy = _widened(Approval(**asked["policy"]), vote.roles, question.escalated_to)
+def objection(approval: InterruptRecord, vote: Vote, requester: str | None) -> str | None:
+    """Return why the effect's policy does not take this vote, if it does not."""
+    asked = approval.data
+    policy = _widened(Approval(**asked["policy"]), vote.roles, approval.escalated_to)
     if barred := _bar(policy, vote.by, vote.roles, vote.approves, requester):
         return barred
     for name, value in vote.edits.items():
@@ -87,7 +77,7 @@ def objection(question: InterruptRecord, vote: Vote, requester: str | None) -> s
 
 
 def shortfall(grant: Decision, policy: Approval, requester: str | None) -> str | None:
-    """Why a grant does not meet `policy`, which a deploy may have tightened since it was given."""
+    """Return why a grant does not meet `policy`, which a deploy may have tightened since it was given."""
     if len(grant.deciders) < policy.approvers:
         return f"The action now needs {policy.approvers} approvers."
     bars = (
@@ -98,7 +88,7 @@ def shortfall(grant: Decision, policy: Approval, requester: str | None) -> str |
 
 
 def _widened(policy: Approval, roles: Sequence[str], escalated_to: str | None) -> Approval:
-    """The role that a question was escalated to may decide it, whoever the policy names."""
+    """The role that an approval was escalated to may decide it, whoever the policy names."""
     return dataclasses.replace(policy, role=None, among=()) if escalated_to in roles else policy
 
 
@@ -117,15 +107,11 @@ def _bar(
     return None
 
 
-def count(session: Session, thread_id: str, question: InterruptRecord, vote: Vote) -> bool:
-    """Add `vote` to the accepted ones. True if that decides the question."""
-    asked = json.loads(question.value_json)
+def count(session: Session, thread_id: str, approval: InterruptRecord, vote: Vote) -> bool:
+    """Add `vote` to the accepted ones. If that decides the approval, record the decision and return True."""
+    asked = approval.data
     policy = Approval(**asked["policy"])
-    sql = (
-        "SELECT * FROM perdure_answers WHERE thread_id = ? AND question_id = ? "
-        "AND verdict = 'accepted' ORDER BY sent_at"
-    )
-    earlier = [read_vote(row) for row in session.rows(sql, [thread_id, question.id])]
+    earlier = map(read_vote, answer_table.accepted_for(session, thread_id, approval.id))
     latest = {person(each.by): each for each in [*earlier, vote] if isinstance(each, Vote)}
     agreeing = [
         each
@@ -135,80 +121,31 @@ def count(session: Session, thread_id: str, question: InterruptRecord, vote: Vot
     ]
     if vote.approves and len(agreeing) < policy.approvers:
         return False
-    _insert(session, thread_id, question, asked, agreeing if vote.approves else [vote], policy)
+    votes = agreeing if vote.approves else [vote]
+    decision = Decision(
+        **{name: asked[name] for name in ("scope", "action", "needs_authorizer")},
+        id=approval.id,
+        approved=vote.approves,
+        encoded_edits=encode(votes[-1].edits),
+        deciders=[(each.by, list(each.roles)) for each in votes],
+        reason=votes[-1].reason,
+        decided_at=time.time(),
+        expires_at=min(each.at for each in votes) + policy.expires,
+        escalated_to=approval.escalated_to,
+    )
+    decisions.insert(session, thread_id, decision)
     return True
 
 
 def authorization(
     thread: ThreadRecord, by: str, roles: Sequence[str], action: str, arguments: dict[str, Any]
 ) -> Authorization:
-    where: dict[str, Any] = {"thread": thread.id, "graph": thread.graph, "requester": thread.requester}
+    where: dict[str, Any] = {
+        "thread": thread.id,
+        "graph": thread.run.graph,
+        "requester": thread.run.requester,
+    }
     return Authorization(by=by, roles=tuple(roles), action=action, arguments=jsonable(arguments), **where)
-
-
-def in_force(session: Session, thread_id: str, scope: str) -> Decision | None:
-    sql = "SELECT * FROM perdure_decisions WHERE thread_id = ? AND scope = ? AND voided_at IS NULL"
-    row = session.row(sql, [thread_id, scope])
-    if row is None:
-        return None
-    deciders = json.loads(row["deciders_json"])
-    return Decision(
-        row["id"],
-        bool(row["approved"]),
-        decode(row["edits"]),
-        deciders,
-        row["reason"],
-        row["expires_at"],
-        bool(row["authorized"]),
-        row["escalated_to"],
-    )
-
-
-def voided(session: Session, thread_id: str, scope: str) -> list[str]:
-    """Why each earlier decision on this call no longer holds, oldest first."""
-    sql = "SELECT void_reason FROM perdure_decisions WHERE thread_id = ? AND scope = ? ORDER BY decided_at"
-    return [row["void_reason"] for row in session.rows(sql, [thread_id, scope]) if row["void_reason"]]
-
-
-def void(session: Session, thread_id: str, decision_id: str, reason: str) -> None:
-    session.execute(
-        "UPDATE perdure_decisions SET voided_at = ?, void_reason = ? "
-        "WHERE thread_id = ? AND id = ? AND voided_at IS NULL",
-        [time.time(), Private(brief(reason, 1000)), thread_id, decision_id],
-    )
-
-
-def void_unused(session: Session, thread_id: str, decision_id: str, reason: str) -> None:
-    if not session.row(
-        "SELECT 1 FROM perdure_sends WHERE thread_id = ? AND grant_id = ?", [thread_id, decision_id]
-    ):
-        void(session, thread_id, decision_id, reason)
-
-
-def _insert(
-    session: Session,
-    thread_id: str,
-    question: InterruptRecord,
-    asked: dict[str, Any],
-    votes: Sequence[Vote],
-    policy: Approval,
-) -> None:
-    last = votes[-1]
-    session.put(
-        "perdure_decisions",
-        thread_id=thread_id,
-        id=question.id,
-        scope=asked["scope"],
-        action=asked["action"],
-        approved=int(last.approves),
-        authorized=int(asked["needs_authorizer"]),
-        edits=Private(encode(last.edits)),
-        deciders_json=json.dumps([[vote.by, vote.roles] for vote in votes]),
-        reason=Private(last.reason and brief(last.reason, 2000)),
-        decided_at=time.time(),
-        expires_at=min(vote.at for vote in votes) + policy.expires,
-        escalated_to=question.escalated_to,
-    )
 
 
 def _outcome(asked: dict[str, Any], vote: Vote) -> tuple[bool, str]:

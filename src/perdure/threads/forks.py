@@ -1,121 +1,105 @@
-"""Starting a thread from another's checkpoint, and handing it the other's receipts."""
+"""Starting a thread from another's checkpoint. No interrupt, answer or grant is copied."""
 
-import time
 import uuid
-from collections.abc import Collection, Sequence
+from collections.abc import Mapping, Sequence
+from typing import Any
 
-from perdure.core.codec.digest import digest
+from perdure.core.codec.encoding import fingerprint
+from perdure.core.errors import Refused
+from perdure.core.lifecycle import Stage
+from perdure.core.text import brief, readable
 from perdure.core.types.limits import Budget
-from perdure.storage.database import Private, Session
+from perdure.core.types.status import Effect
+from perdure.core.types.thread import ThreadRecord
+from perdure.core.validation import NewRequest, StartRequest
+from perdure.storage.database import Session
+from perdure.storage.langgraph import rows
 from perdure.storage.langgraph.records import TURN, StoredCheckpoint
-from perdure.storage.tables import budgets, journal, ledger, threads
-from perdure.storage.tables.ledger import EffectRecord
-from perdure.storage.tables.threads import ThreadRecord
-from perdure.threads import retention
-
-_POOL = "inherited by "
-
-
-def kept(
-    checkpoints: Sequence[StoredCheckpoint], at: StoredCheckpoint
-) -> tuple[list[StoredCheckpoint], list[StoredCheckpoint]]:
-    """The checkpoints that a fork has, and those of them whose steps were over by then."""
-    earlier = [each for each in checkpoints if each.id <= at.id]
-    parents = {each.parent for each in earlier}
-    return earlier, [each for each in earlier if each.id in parents]
+from perdure.storage.tables import budgets, journal, ledger, receipts, threads, versions
+from perdure.storage.tables import requests as request_table
+from perdure.storage.tables import runs as run_table
+from perdure.threads import runs
+from perdure.threads.reports import read_effects
 
 
-def ahead(session: Session, thread_id: str, past_tasks: Collection[str]) -> set[str]:
-    """The ids of the thread's effects that no task in `past_tasks` called."""
-    sql = "SELECT effect_id, tasks FROM perdure_effect_uses WHERE thread_id = ? AND tasks <> ''"
-    return {
-        row["effect_id"]
-        for row in session.rows(sql, [thread_id])
-        if not any(task in past_tasks for task in row["tasks"].split())
-    }
+class Fork:
+    """A request to fork a thread at one of its `checkpoints`."""
 
+    def __init__(self, source_id: str, checkpoints: Sequence[StoredCheckpoint], at: StoredCheckpoint) -> None:
+        self._source_id, self._at = source_id, at.id
+        self._kept = [each for each in checkpoints if each.id <= at.id]
+        self._closed = {each.parent for each in self._kept}
+        """The checkpoints whose steps were over by then."""
 
-def copy(
-    session: Session,
-    source: ThreadRecord,
-    fork: ThreadRecord,
-    checkpoints: Sequence[StoredCheckpoint],
-    at: StoredCheckpoint,
-) -> None:
-    """No question, answer or grant is copied."""
-    earlier, over = kept(checkpoints, at)
-    _copy_rows(session, "checkpoints", source.id, fork.id, "checkpoint_id <= ?", at.id)
-    _copy_rows(session, session.writes_table, source.id, fork.id, "checkpoint_id <= ?", at.id)
-    for open_step in {each.id for each in earlier} - {each.id for each in over}:
-        session.execute(
-            f"DELETE FROM {session.writes_table} WHERE thread_id = ? AND checkpoint_id = ?",
-            [fork.id, open_step],
+    def effects_ahead(self, session: Session) -> list[Effect]:
+        """List the effects that were, or may have been, done after the checkpoint, and still stand."""
+        past = {write.task for each in self._kept if each.id in self._closed for write in each.writes}
+        callers = {row["id"]: row["tasks"].split() for row in ledger.of_thread(session, self._source_id)}
+        return [
+            effect
+            for effect in read_effects(session, threads.get(session, self._source_id))
+            if callers.get(effect.id)
+            and past.isdisjoint(callers[effect.id])
+            and effect.state not in ("proposed", "not_done", "compensated")
+        ]
+
+    def create(
+        self,
+        session: Session,
+        id: str,
+        execution: int,
+        values: Mapping[str, Any] | None,
+        effects: str | None,
+        by: str | None,
+    ) -> tuple[ThreadRecord, bool]:
+        """Return the new thread, and whether one of its id was there before."""
+        body = {"values": dict(values) if isinstance(values, Mapping) else values, "is_required": True}
+        edit = NewRequest(uuid.uuid4().hex, "update", body, by) if values else None
+        source, existed = threads.get(session, self._source_id), threads.find(session, id) is not None
+        if self._at < (floor := source.info.replay_floor or ""):
+            raise Refused(
+                "That checkpoint is from before a migration or a prune, so its state may not be whole. "
+                f"Fork from {floor} or later."
+            )
+        reused = _to_reuse(self.effects_ahead(session), effects)
+        _require_fields(session, source, values or {})
+        options, timers = run_table.read_options(session, source.id), threads.read_timers(session, source.id)
+        request = StartRequest(id, source.run.graph, {}, options.context, options.config, by, timers=timers)
+        request.fingerprint = fingerprint([source.id, self._at, values, effects])
+        top = next(each for each in reversed(self._kept) if not each.namespace)
+        origin = source, self._at, top.metadata.get(TURN, 1)
+        fork = runs.register(
+            session, request, source.info.task_queue, execution, Stage.REGISTERED, fork=origin
         )
-    if session.has_table("checkpoint_blobs"):
-        _copy_rows(session, "checkpoint_blobs", source.id, fork.id, "channel <> ?", "")
-        retention.drop_unused_blobs(session, fork.id)
-    top = next(each for each in reversed(earlier) if not each.namespace)
-    row = session.rows("SELECT renames_json, timers FROM perdure_threads WHERE id = ?", [source.id])[0]
-    threads.change(
-        session,
-        fork.execution,
-        turn=top.metadata.get(TURN, 1),
-        source_json=source.source,
-        renames_json=row["renames_json"],
-        timers=Private(row["timers"]),
-        fork_salt=uuid.uuid4().hex,
-        forked_at=at.id,
-        replay_floor=source.replay_floor,
-    )
-    for agent, account in budgets.accounts(session, source.id).items():
-        budgets.set_limits(session, fork.id, agent, Budget(**account.limits))  # type: ignore[arg-type]
-    journal.note(
-        session, fork.id, "forked", source.id, f"From thread {source.id} at {at.id}.", by=fork.requester
-    )
+        if not existed:
+            rows.copy(session, source.id, id, self._at, {each.id for each in self._kept} - self._closed)
+            for agent, account in budgets.accounts(session, source.id).items():
+                budgets.set_limits(session, id, agent, Budget(**account.limits))  # type: ignore[arg-type]
+            journal.note(session, id, "forked", source.id, f"From thread {source.id} at {self._at}.", by=by)
+            receipts.copy(session, source.id, id, reused)
+            if edit:
+                request_table.insert(session, id, edit)
+                request_table.set_verdict(session, id, edit.id, "accepted", brief(readable(values)))
+                request_table.queue_update(session, id, edit.id)
+        return fork, existed
 
 
-def copy_receipts(session: Session, source_id: str, fork_id: str, effect_ids: Sequence[str]) -> None:
-    """Copy these entries for the fork's calls to take. It did not send them, so it never compensates them."""
-    for effect_id in effect_ids:
-        row = session.rows("SELECT * FROM perdure_effects WHERE id = ?", [effect_id])[0]
-        id = digest(fork_id, effect_id)
-        row |= {"id": id, "place": _POOL + fork_id, "sends": 0, "tool_call": None, "created_at": time.time()}
-        row["note"] = f"Done by thread {source_id}, whose receipt this fork reuses."
-        private = ("arguments", "arguments_json", "note", "receipt", "receipt_json")
-        session.put("perdure_effects", **row | {name: Private(row[name]) for name in private})
-        ledger.use(session, fork_id, id, "")
-
-
-def take_copied_receipt(
-    session: Session,
-    thread_id: str,
-    name: str,
-    fingerprint: str,
-    place: str,
-    ordinal: int,
-    node: str,
-    tasks: str,
-) -> list[EffectRecord]:
-    """Move to `place` the entry with these arguments, or else one from the same node, which will conflict."""
-    sql = (
-        "SELECT id FROM perdure_effects WHERE name = ? AND (place = ? AND ordinal = ? "
-        "OR place = ? AND (fingerprint = ? OR node = ?)) ORDER BY place <> ?, fingerprint <> ?, created_at"
-    )
-    row = session.row(sql, [name, place, ordinal, _POOL + thread_id, fingerprint, node, place, fingerprint])
-    if row is None:
-        return []
-    session.execute(
-        "UPDATE perdure_effects SET place = ?, ordinal = ? WHERE id = ?", [place, ordinal, row["id"]]
-    )
-    session.execute("UPDATE perdure_effect_uses SET tasks = ? WHERE effect_id = ?", [tasks, row["id"]])
-    return [entry for entry in [ledger.find(session, row["id"])] if entry]
-
-
-def _copy_rows(session: Session, table: str, source_id: str, fork_id: str, where: str, value: str) -> None:
-    if sample := session.row(f"SELECT * FROM {table} WHERE thread_id = ? LIMIT 1", [source_id]):
-        columns = ", ".join(name for name in sample if name != "thread_id")
-        session.execute(
-            f"INSERT INTO {table} (thread_id, {columns}) "
-            f"SELECT ?, {columns} FROM {table} WHERE thread_id = ? AND {where}",
-            [fork_id, source_id, value],
+def _to_reuse(ahead: list[Effect], choice: str | None) -> list[str]:
+    """Pick the effects whose receipts the fork takes. A business key holds across forks in any case."""
+    positional = [each for each in ahead if not each.has_business_key]
+    if positional and choice is None:
+        calls = "; ".join(f"{each.name} {brief(readable(each.arguments), 80)}" for each in positional[:10])
+        more = f"; and {len(positional) - 10} more" if len(positional) > 10 else ""
+        raise Refused(
+            f"These effects would happen again: {calls}{more}. Choose with --effects, or effects=: "
+            "'reuse' takes their receipts, and 'anew' sends them again."
         )
+    if choice == "reuse" and (unsure := next((each for each in positional if each.state != "done"), None)):
+        raise Refused(f"{unsure.name} is {unsure.state}, so it has no receipt to reuse. Settle that first.")
+    return [each.id for each in positional] if choice == "reuse" else []
+
+
+def _require_fields(session: Session, source: ThreadRecord, values: Mapping[str, Any]) -> None:
+    known = versions.load(session, source.code.version)
+    if known and (unknown := sorted(values.keys() - known.fields.keys())):
+        raise Refused(f"The state has no field {unknown[0]!r}, only {', '.join(known.fields) or 'none'}.")

@@ -1,34 +1,32 @@
 """A thread's effects, usage and audit trail, put together from their rows."""
 
 import json
+from collections.abc import Iterator
 from datetime import UTC, datetime
 
-from perdure.core.codec.decoding import decode
 from perdure.core.durations import on_the_clock
-from perdure.core.messages import BUDGET_PREFIX, WAIT_PREFIX
+from perdure.core.interrupts import InterruptKind
 from perdure.core.text import brief, readable
 from perdure.core.types.limits import KINDS
 from perdure.core.types.status import ENDED, AuditEntry, Effect, Usage
+from perdure.core.types.thread import ThreadRecord
 from perdure.storage.database import Row, Session
-from perdure.storage.tables import budgets, interrupts, ledger
-from perdure.storage.tables.threads import ThreadRecord
+from perdure.storage.tables import answers as answer_table
+from perdure.storage.tables import budgets, decisions, interrupts, journal, ledger
+from perdure.storage.tables import requests as request_table
+
+_Trail = Iterator[tuple[float, str, str | None, str, str | None]]
+"""Audit entries: time, event, actor, subject and detail."""
 
 
 def read_effects(session: Session, thread: ThreadRecord) -> list[Effect]:
     open_now = [] if thread.state in ENDED else interrupts.unanswered(session, thread.id)
-    blocks = {each["effect"]: each for each in (json.loads(q.value_json) for q in open_now if q.is_block)}
-    rows = session.rows(
-        "SELECT e.* FROM perdure_effect_uses u JOIN perdure_effects e ON e.id = u.effect_id "
-        "WHERE u.thread_id = ? ORDER BY e.created_at",
-        [thread.id],
-    )
-    return [_effect(session, row, blocks.get(row["id"])) for row in rows]
+    blocks = {each.data["effect"]: each.data for each in open_now if each.kind is InterruptKind.EFFECT}
+    return [_effect(session, row, blocks.get(row["id"])) for row in ledger.of_thread(session, thread.id)]
 
 
 def _effect(session: Session, row: Row, block: dict[str, str] | None) -> Effect:
-    sends = session.rows(
-        "SELECT grant_id, receipt_json FROM perdure_sends WHERE effect_id = ? ORDER BY number", [row["id"]]
-    )
+    sends = ledger.sends_of(session, row["id"])
     state = "compensated" if row["compensated_at"] else row["state"]
     if state == "sent":
         state = "sending" if ledger.is_in_flight(session, row["id"]) else "unknown"
@@ -66,62 +64,53 @@ def read_usage(session: Session, thread: ThreadRecord) -> list[Usage]:
 
 
 def read_audit(session: Session, thread: ThreadRecord) -> list[AuditEntry]:
-    trail: list[AuditEntry] = []
-
-    def add(at: float, event: str, by: str | None, subject: str, detail: str) -> None:
-        trail.append(
-            AuditEntry(at=datetime.fromtimestamp(at, UTC), event=event, by=by, subject=subject, detail=detail)
+    trail = [
+        AuditEntry(
+            at=datetime.fromtimestamp(at, UTC), event=event, by=by, subject=subject, detail=detail or ""
         )
-
-    for row in session.rows("SELECT * FROM perdure_journal WHERE thread_id = ?", [thread.id]):
-        add(row["at"], row["event"], row["actor"], row["subject"], row["detail"])
-    for row in session.rows(
-        "SELECT id, kind, sender, verdict, reason, sent_at FROM perdure_orders "
-        "WHERE thread_id = ? AND verdict IN ('accepted', 'refused')",
-        [thread.id],
-    ):
-        if row["verdict"] == "accepted":
-            add(row["sent_at"], row["kind"], row["sender"], row["id"], row["reason"])
-        else:
-            add(row["sent_at"], "refused", row["sender"], row["id"], f"{row['kind']}. {row['reason']}")
-    for row in session.rows(
-        "SELECT question_id, value_json, sender, roles_json, verdict, reason, sent_at FROM perdure_answers "
-        "WHERE thread_id = ? AND verdict IS NOT NULL",
-        [thread.id],
-    ):
-        if row["verdict"] == "accepted" and row["question_id"].startswith((WAIT_PREFIX, BUDGET_PREFIX)):
-            continue  # the order that lifted it is listed
-        roles = ", ".join(json.loads(row["roles_json"]))
-        said = brief(readable(json.loads(row["value_json"]))) + (f" as {brief(roles)}" if roles else "")
-        add(
-            row["sent_at"],
-            row["verdict"],
-            row["sender"],
-            row["question_id"],
-            f"{said}. {row['reason'] or ''}".strip(),
-        )
-    for row in session.rows("SELECT * FROM perdure_decisions WHERE thread_id = ?", [thread.id]):
-        names = ", ".join(name for name, _ in json.loads(row["deciders_json"]))
-        if row["approved"]:
-            edits = f" with {brief(readable(edits))}" if (edits := decode(row["edits"])) else ""
-            until = on_the_clock(row["expires_at"])
-            add(row["decided_at"], "granted", names, row["id"], f"{row['action']}{edits}, until {until}.")
-        else:
-            add(
-                row["decided_at"],
-                "rejected",
-                names,
-                row["id"],
-                f"{row['action']}. {row['reason'] or ''}".strip(),
-            )
-        if row["voided_at"]:
-            add(row["voided_at"], "voided", None, row["id"], row["void_reason"])
-    for row in session.rows(
-        "SELECT s.grant_id, s.sent_at, e.name, e.key FROM perdure_effect_uses u "
-        "JOIN perdure_effects e ON e.id = u.effect_id "
-        "JOIN perdure_sends s ON s.effect_id = e.id AND s.thread_id = u.thread_id "
-        "WHERE u.thread_id = ? AND s.grant_id IS NOT NULL",
-        [thread.id],
-    ):
-        add(row["sent_at"], "sent", None, row["grant_id"], f"{row['name']}, with the key {row['key']}.")
+        for read in (journal.of_thread, _requests, _answers, _decisions, _granted_sends)
+        for at, event, by, subject, detail in read(session, thread.id)
+    ]
     return sorted(trail, key=lambda entry: entry.at)
+
+
+def _requests(session: Session, thread_id: str) -> _Trail:
+    for each in request_table.decided(session, thread_id, bodies=False):
+        if each.verdict == "accepted":
+            yield each.sent_at, each.kind, each.sender, each.id, each.reason
+        elif each.verdict == "refused":
+            yield each.sent_at, "refused", each.sender, each.id, f"{each.kind}. {each.reason}"
+
+
+def _answers(session: Session, thread_id: str) -> _Trail:
+    for each in answer_table.of_thread(session, thread_id, encoded=False):
+        # For a wait or a budget, the request that ended it is listed.
+        is_implied = InterruptKind.of(each.interrupt_id) in (InterruptKind.WAIT, InterruptKind.BUDGET)
+        if each.verdict and not (each.verdict == "accepted" and is_implied):
+            roles = ", ".join(json.loads(each.roles_json))
+            said = brief(readable(each.data)) + (f" as {brief(roles)}" if roles else "")
+            yield (
+                each.sent_at,
+                each.verdict,
+                each.sender,
+                each.interrupt_id,
+                f"{said}. {each.reason or ''}".strip(),
+            )
+
+
+def _decisions(session: Session, thread_id: str) -> _Trail:
+    for each in decisions.of_thread(session, thread_id):
+        names = ", ".join(name for name, _ in each.deciders)
+        if each.approved:
+            edits = f" with {brief(readable(each.edits))}" if each.edits else ""
+            until = on_the_clock(each.expires_at)
+            yield each.decided_at, "granted", names, each.id, f"{each.action}{edits}, until {until}."
+        else:
+            yield each.decided_at, "rejected", names, each.id, f"{each.action}. {each.reason or ''}".strip()
+        if each.voided_at:
+            yield each.voided_at, "voided", None, each.id, each.void_reason
+
+
+def _granted_sends(session: Session, thread_id: str) -> _Trail:
+    for at, grant, name, key in ledger.sends_under_grants(session, thread_id):
+        yield at, "sent", None, grant, f"{name}, with the key {key}."

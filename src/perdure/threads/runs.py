@@ -1,74 +1,119 @@
-"""A conversation's turns: ending one, and beginning the next that is queued."""
+"""A thread's runs: registering the first, queueing later ones, and retrying one."""
 
-from typing import Any
+import time
+import uuid
+from dataclasses import replace
 
+from perdure.core.errors import Refused
+from perdure.core.lifecycle import Lifecycle, Stage, Trigger
 from perdure.core.messages import Execution
-from perdure.core.types.status import ENDED, State
+from perdure.core.types.status import ENDED
+from perdure.core.types.thread import GraphCode, Run, ThreadInfo, ThreadRecord
+from perdure.core.validation import StartRequest
 from perdure.storage.database import Session
-from perdure.storage.tables import interrupts, threads
-from perdure.storage.tables import requests as request_table
+from perdure.storage.tables import budgets, catalogue, journal, labels, threads
+from perdure.storage.tables import runs as run_table
 from perdure.storage.tables import timers as timer_table
-from perdure.storage.tables.threads import Stage, Stop, ThreadRecord
+from perdure.threads import transitions
 
 MAX_QUEUED = 1000
 
 
-def end(session: Session, execution: Execution, state: State, reason: str | None) -> None:
-    """After a failure the queue waits, so that the failed turn can be retried. A cancel empties it."""
-    thread = threads.live(session, execution, lock=True)
-    if thread is None:
-        return
-    finished = state is State.COMPLETED
-    if finished and not _queued(session, thread.id, limit=1):
-        timer_table.clear_all(session, thread.id)
-    if thread.compensating and finished:
-        threads.change(session, execution, compensating=None)
-        state = thread.compensating
-    threads.end(session, execution, state, reason)
-    if thread.stopping is Stop.CANCEL:
-        for turn in _queued(session, thread.id):
-            request_table.change(session, thread.id, turn.id, stage=request_table.RequestStage.DROPPED)
-    elif (finished and not thread.compensating) or thread.stopping is Stop.INTERRUPT:
-        begin_next(session, threads.get(session, thread.id), None)
+def next_execution(after: int = 0) -> int:
+    """Number a new execution from the clock, which also tells apart one id's threads in two databases."""
+    return max(after + 1, time.time_ns() // 1000)
 
 
-def begin_next(session: Session, thread: ThreadRecord, number: int | None) -> None:
-    """`number` is for an execution that a client will launch. With None, the open workflow goes on to it."""
-    for turn in _queued(session, thread.id, limit=1):
-        request_table.change(session, thread.id, turn.id, stage=request_table.RequestStage.APPLIED)
-        interrupts.close_all_but(session, thread.id, ())
-        threads.drop_value(session, thread.id, "result")
-        threads.drop_value(session, thread.id, "error")
-        threads.change(
-            session,
-            thread.execution,
-            execution=number or thread.execution.number + 1,
-            stage=Stage.REGISTERED if number else Stage.LAUNCHED,
-            state=State.RUNNING,
-            reason=None,
-            turn=turn.number,
-            requester=turn.sender or thread.requester,
-            compensating=None,
+def register(
+    session: Session,
+    request: StartRequest,
+    task_queue: str,
+    execution: int,
+    stage: Stage,
+    *,
+    fork: tuple[ThreadRecord, str, int] | None = None,
+) -> ThreadRecord:
+    """Create the thread, or return the one that the same request made. Raises `Refused` otherwise.
+
+    `fork` is the source thread, the checkpoint to start from, and the number of the run that made it.
+    """
+    thread = threads.find(session, request.thread, lock=True)
+    if thread is None or thread.lifecycle.stage is Stage.REJECTED:
+        listing = catalogue.look_up(session, task_queue, request.graph)
+        if listing and not fork:
+            listing.shape.check(request.graph, request.input)
+        if thread:
+            threads.delete(session, thread.id)
+        now = time.time()
+        new = ThreadRecord(
+            ThreadInfo(request.thread, task_queue, request.fingerprint, request.by, now, None, None, None),
+            Run(1, request.graph, request.by),
+            Execution(thread=request.thread, number=execution),
+            Lifecycle(stage=stage),
+            GraphCode(None, listing.source if listing else None, []),
+            now,
         )
+        thread = _create(session, _as_fork(new, *fork) if fork else new, request)
+    if thread.info.fingerprint != request.fingerprint:
+        graph = thread.run.graph
+        differs = f"graph {graph!r}" if graph != request.graph else "other input, context or config"
+        raise Refused(f"Conflict: thread {thread.id!r} already exists, with {differs}. Choose another id.")
+    return thread
+
+
+def unregister(session: Session, execution: Execution) -> None:
+    """Remove a thread that could not be started, unless a worker has admitted it."""
+    thread = threads.find(session, execution.thread, lock=True)
+    if thread and thread.execution == execution and thread.lifecycle.stage is not Stage.ADMITTED:
+        threads.delete(session, thread.id)
+
+
+def enqueue(session: Session, thread: ThreadRecord, input: bytes, requester: str | None) -> int:
+    """Queue a run of this encoded input, and return its number. The caller holds the row lock."""
+    if run_table.count_queued(session, thread.id) >= MAX_QUEUED:
+        raise Refused(f"Thread {thread.id!r} already has {MAX_QUEUED} turns queued, which is the limit.")
+    run = Run(run_table.last_number(session, thread.id) + 1, thread.run.graph, requester)
+    run_table.insert(session, thread.id, run, input, "queued")
+    return run.number
+
+
+def retry(session: Session, thread_id: str, execution: int, *, is_launched: bool = False) -> ThreadRecord:
+    """Give a failed or cancelled thread this new execution, unless it has it already."""
+    thread = threads.get(session, thread_id, lock=True)
+    if thread.execution.number != execution:
+        transitions.apply(session, thread.execution, Trigger.RETRY, launch=execution)
+        if is_launched:
+            transitions.apply(session, Execution(thread=thread_id, number=execution), Trigger.LAUNCHED)
+    return threads.get(session, thread_id)
 
 
 def following(session: Session, execution: Execution) -> Execution | None:
-    """The execution that `begin_next` left for this one's workflow to run."""
+    """Return the execution of the queued run that began as this one ended. The same workflow runs it."""
     thread = threads.find(session, execution.thread)
-    if thread is None or thread.state in ENDED or thread.stage is not Stage.LAUNCHED:
+    if thread is None or thread.state in ENDED or thread.lifecycle.stage is not Stage.LAUNCHED:
         return None
     return thread.execution if thread.execution.number == execution.number + 1 else None
 
 
-def read_input(session: Session, thread: ThreadRecord) -> Any:
-    if thread.turn == 1:
-        return threads.read_value(session, thread.id, "input")
-    where = "kind = 'send' AND stage = 'applied' AND number = ?"
-    return request_table.select(session, thread.id, where, thread.turn)[0].body["input"]
-
-
-def _queued(session: Session, thread_id: str, limit: int = MAX_QUEUED) -> list[request_table.Request]:
-    ids = "SELECT id FROM perdure_orders WHERE thread_id = ? AND kind = 'send' AND stage = 'queued'"
-    return request_table.select(
-        session, thread_id, f"id IN ({ids} ORDER BY number LIMIT ?)", thread_id, limit
+def _as_fork(new: ThreadRecord, source: ThreadRecord, checkpoint: str, run: int) -> ThreadRecord:
+    lineage = replace(
+        new.info, fork_salt=uuid.uuid4().hex, forked_at=checkpoint, replay_floor=source.info.replay_floor
     )
+    return replace(
+        new, info=lineage, run=replace(new.run, number=run), code=replace(source.code, version=None)
+    )
+
+
+def _create(session: Session, thread: ThreadRecord, request: StartRequest) -> ThreadRecord:
+    if not threads.insert(session, thread, request.encoded_options, request.timers):
+        return threads.get(session, thread.id)
+    run_table.insert(session, thread.id, thread.run, request.encoded_input, "begun")
+    journal.note(session, thread.id, "started", thread.id, f"Graph {request.graph}.", by=request.by)
+    if request.options.config.get("metadata"):
+        labels.attach(session, thread.id, labels.metadata(request.encoded_options))
+    transitions.emit_status(session, thread)
+    if request.budget:
+        budgets.set_limits(session, thread.id, budgets.WHOLE, request.budget)
+    if request.deadline is not None:
+        timer_table.set_deadline(session, thread.id, request.deadline)
+    return thread

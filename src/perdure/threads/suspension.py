@@ -1,61 +1,57 @@
-"""Bringing a thread to rest, once none of its tasks can go on, and saying why."""
+"""Suspending a thread once none of its tasks can go on, and saying why."""
 
-import json
 from collections.abc import Collection, Sequence
 
 from perdure.core.durations import on_the_clock
-from perdure.core.messages import is_interrupt
+from perdure.core.interrupts import InterruptKind
+from perdure.core.lifecycle import Trigger
 from perdure.core.types.status import State
+from perdure.core.types.thread import ThreadRecord
 from perdure.storage.database import Session
-from perdure.storage.tables import interrupts, threads, untracked
+from perdure.storage.tables import interrupts, untracked
 from perdure.storage.tables import requests as request_table
 from perdure.storage.tables.interrupts import InterruptRecord
-from perdure.storage.tables.threads import ThreadRecord
-from perdure.threads import requests
+from perdure.threads import requests, transitions
 
 
 def suspend(
     session: Session, thread: ThreadRecord, awaited: Collection[str]
 ) -> tuple[State, str | None, list[InterruptRecord]]:
-    """The thread's state, the reason, and its open questions. It stays running if it has work after all."""
+    """Return the thread's state, the reason, and its open interrupts. It runs on if it has work after all."""
     requests.answer_fulfilled_waits(session, thread)
-    open_now = interrupts.unanswered(session, thread.id)
-    if awaited:
-        open_now = [question for question in open_now if question.id in awaited]
-    is_edited = not (thread.obstacle or thread.compensating) and request_table.count_queued(
-        session, thread.id, "update"
-    )
-    reason: str | None
-    if thread.is_ending or is_edited:
+    life = thread.lifecycle
+    open_now = [
+        each for each in interrupts.unanswered(session, thread.id) if each.id in awaited or not awaited
+    ]
+    can_be_edited = not life.blocker and not life.compensating
+    if life.is_ending or (can_be_edited and request_table.has_queued_update(session, thread.id)):
         return State.RUNNING, None, open_now
-    if thread.stopping:
-        state, reason = State.PAUSED, thread.stop_reason
-    elif thread.obstacle:
-        state, reason = State.BLOCKED, thread.obstacle
+    if life.is_held:
+        trigger, reason = Trigger.TASKS_STOPPED, None
     elif not awaited or len(open_now) < len(awaited):
         return State.RUNNING, None, open_now
     else:
-        state, reason = _held_by(open_now)
+        trigger, reason = _awaits(open_now)
         interrupts.close_all_but(session, thread.id, awaited)
         untracked.drop(session, thread.id)
-    threads.set_state(session, thread.execution, state, reason)
-    return state, reason, open_now
+    transitions.apply(session, thread.execution, trigger, reason)
+    after = transitions.require(thread, trigger, reason).lifecycle
+    return after.state, after.reason, open_now
 
 
-def _held_by(open_now: Sequence[InterruptRecord]) -> tuple[State, str]:
-    if blocks := [question for question in open_now if question.is_block or question.is_budget]:
-        return State.BLOCKED, json.loads(blocks[0].value_json)["why"]
-    if asking := [question for question in open_now if is_interrupt(question.id)]:
+def _awaits(open_now: Sequence[InterruptRecord]) -> tuple[Trigger, str]:
+    if blocking := [each for each in open_now if each.kind.blocks]:
+        return Trigger.AWAITS_OPERATOR, blocking[0].data["why"]
+    if asking := [each for each in open_now if each.kind.is_listed]:
         count = "an answer" if len(asking) == 1 else f"{len(asking)} answers"
-        return State.WAITING, f"Waiting for {count} at {_nodes(asking)}."
-    if pauses := [question for question in open_now if question.is_pause]:
-        return State.PAUSED, f"At a breakpoint {_nodes(pauses)}."
-    first = min(open_now, key=lambda question: question.expires_at or float("inf"))
-    name = json.loads(first.value_json)["callback"]
-    doing = f"Waiting for the callback {name!r}" if name else "Sleeping"
+        return Trigger.AWAITS_ANSWER, f"Waiting for {count} at {_nodes(asking)}."
+    if breakpoints := [each for each in open_now if each.kind is InterruptKind.BREAKPOINT]:
+        return Trigger.AWAITS_RESUME, f"At a breakpoint {_nodes(breakpoints)}."
+    first = min(open_now, key=lambda wait: wait.expires_at or float("inf"))
+    doing = f"Waiting for the callback {name!r}" if (name := first.data["callback"]) else "Sleeping"
     until = f" until {on_the_clock(first.expires_at)}" if first.expires_at else ""
-    return State.WAITING, f"{doing} at {first.node}{until}."
+    return Trigger.AWAITS_ANSWER, f"{doing} at {first.node}{until}."
 
 
 def _nodes(asked: Sequence[InterruptRecord]) -> str:
-    return ", ".join(dict.fromkeys(question.node for question in asked))
+    return ", ".join(dict.fromkeys(each.node for each in asked))

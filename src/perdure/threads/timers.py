@@ -1,20 +1,20 @@
-"""Setting a new question's timers, and what happens when one of them is due."""
+"""Setting a new interrupt's timers, and what happens when a timer is due."""
 
-import json
 from collections.abc import Sequence
 from typing import Any
 
 from perdure.core.durations import on_the_clock
-from perdure.core.messages import BLOCK_PREFIX, BUDGET_PREFIX, is_interrupt
+from perdure.core.interrupts import InterruptKind
+from perdure.core.lifecycle import Trigger
 from perdure.core.text import brief
 from perdure.core.types.limits import Timers
+from perdure.core.types.thread import ThreadRecord
 from perdure.storage.database import Session
 from perdure.storage.tables import interrupts, journal, notices, threads
 from perdure.storage.tables import timers as timer_table
 from perdure.storage.tables.interrupts import InterruptRecord, NewInterrupt
-from perdure.storage.tables.threads import Stop, ThreadRecord
 from perdure.storage.tables.timers import Timer, TimerKind
-from perdure.threads import answers, requests
+from perdure.threads import answers, requests, transitions
 
 _EXPIRED = "Nobody decided in time."
 
@@ -23,85 +23,81 @@ def publish(
     session: Session,
     thread_id: str,
     new: Sequence[NewInterrupt],
-    fallback: Timers | None,
+    default: Timers | None,
     now: float,
     notify: bool,
 ) -> None:
-    for ask in new:
-        timers = ask.timers
-        if is_interrupt(ask.id):
-            timers = timers or threads.read_timers(session, thread_id) or fallback
-        for alarm in timer_table.for_interrupt(ask.id, timers, now) if timers else ():
-            timer_table.add(session, thread_id, alarm)
-            if alarm.kind is TimerKind.EXPIRE:
-                interrupts.change(session, thread_id, ask.id, expires_at=alarm.due_at)
-        interrupts.emit(session, thread_id, ask.id)
-        if notify and is_interrupt(ask.id):
-            notices.post(session, thread_id, ask.id, "asked")
-        elif notify and ask.id.startswith((BLOCK_PREFIX, BUDGET_PREFIX)):
-            notices.post(session, thread_id, ask.id, "blocked")
+    """Set each new interrupt's timers, emit its event and, if `notify`, queue its notice."""
+    for interrupt in new:
+        timers, kind = interrupt.timers, InterruptKind.of(interrupt.id)
+        if kind.is_listed:
+            timers = timers or threads.read_timers(session, thread_id) or default
+        for timer in timer_table.for_interrupt(interrupt.id, timers, now) if timers else ():
+            timer_table.add(session, thread_id, timer)
+            if timer.kind is TimerKind.EXPIRE:
+                interrupts.change(session, thread_id, interrupt.id, expires_at=timer.due_at)
+        interrupts.emit(session, thread_id, interrupt.id)
+        if notify and (kind.is_listed or kind.blocks):
+            notices.post(session, thread_id, interrupt.id, "asked" if kind.is_listed else "blocked")
 
 
 def fire_due(session: Session, thread: ThreadRecord, now: float, notify: bool) -> None:
-    """The caller holds the thread's row lock, which is what decides between an answer and its expiry."""
+    """Apply every due timer. Hold the row lock, so that an answer and its expiry cannot both win."""
     requests.answer_fulfilled_waits(session, thread)
-    for alarm in timer_table.take_due(session, thread.id, now):
-        thread = threads.get(session, thread.id)
-        if alarm.kind is TimerKind.DEADLINE:
-            _fail(session, thread, past_deadline(alarm.due_at))
-        elif (question := interrupts.find(session, thread.id, alarm.interrupt_id)) and question.is_open:
-            event = _on_question(session, thread, question, alarm, now)
-            if notify and not question.is_wait:
-                notices.post(session, thread.id, question.id, event)
+    for timer in timer_table.take_due(session, thread.id, now):
+        if timer.kind is TimerKind.DEADLINE:
+            miss_deadline(session, thread, timer.due_at)
+        elif (interrupt := interrupts.find(session, thread.id, timer.interrupt_id)) and interrupt.is_open:
+            event = _fire(session, thread, interrupt, timer, now)
+            if notify and interrupt.kind is not InterruptKind.WAIT:
+                notices.post(session, thread.id, interrupt.id, event)
 
 
-def past_deadline(deadline: float) -> str:
-    return f"Its deadline passed at {on_the_clock(deadline)}."
+def miss_deadline(session: Session, thread: ThreadRecord, deadline: float) -> None:
+    reason = f"Its deadline passed at {on_the_clock(deadline)}."
+    transitions.apply(session, thread.execution, Trigger.EXPIRED, reason)
 
 
-def _on_question(
-    session: Session, thread: ThreadRecord, question: InterruptRecord, alarm: Timer, now: float
+def _fire(
+    session: Session, thread: ThreadRecord, interrupt: InterruptRecord, timer: Timer, now: float
 ) -> str:
-    if alarm.kind is TimerKind.EXPIRE:
-        _expire(session, thread, question, *alarm.detail)
+    """Apply one timer of an open interrupt, and return the name of its notice."""
+    if timer.kind is TimerKind.EXPIRE:
+        _expire(session, thread, interrupt, *timer.detail)
         return "expired"
-    if alarm.kind is TimerKind.ESCALATE:
-        interrupts.change(session, thread.id, question.id, escalated_to=alarm.detail)
-        journal.note(session, thread.id, "escalated", question.id, f"To the role {alarm.detail}.")
+    if timer.kind is TimerKind.ESCALATE:
+        interrupts.change(session, thread.id, interrupt.id, escalated_to=timer.detail)
+        journal.note(session, thread.id, "escalated", interrupt.id, f"To the role {timer.detail}.")
         return "escalated"
-    if alarm.kind is TimerKind.REMIND_AGAIN:  # those that were missed while no worker was up count as one
-        due_at = now + alarm.detail - (now - alarm.due_at) % alarm.detail
-        timer_table.add(session, thread.id, Timer(question.id, alarm.kind, due_at, alarm.detail))
+    if timer.kind is TimerKind.REMIND_AGAIN:  # those that were missed while no worker was up count as one
+        due_at = now + timer.detail - (now - timer.due_at) % timer.detail
+        timer_table.add(session, thread.id, Timer(interrupt.id, timer.kind, due_at, timer.detail))
     return "reminder"
 
 
 def _expire(
-    session: Session, thread: ThreadRecord, question: InterruptRecord, then: str, default: Any
+    session: Session, thread: ThreadRecord, interrupt: InterruptRecord, then: str, default: Any
 ) -> None:
     misfit = None
     if then != "fail":
         # A timer has no authority, so it never approves.
-        value = default if then == "default" and not question.is_approval else _rejection(question)
-        if not (misfit := answers.impose(session, thread, question, value, answers.TIMER)):
+        takes_default = then == "default" and interrupt.kind is not InterruptKind.APPROVAL
+        value = default if takes_default else _rejection(interrupt)
+        if not (misfit := answers.impose(session, thread, interrupt, value, answers.TIMER)):
             return
-    reason = f"The question at {question.node} expired"
+    reason = f"The question at {interrupt.node} expired"
     reason += f", and the timer's answer does not fit it ({brief(misfit)})." if misfit else "."
-    interrupts.change(session, thread.id, question.id, expires_at=None)  # a retry waits for a person
-    journal.note(session, thread.id, "expired", question.id, reason)
-    _fail(session, thread, reason)
+    interrupts.change(session, thread.id, interrupt.id, expires_at=None)  # a retry waits for a person
+    journal.note(session, thread.id, "expired", interrupt.id, reason)
+    transitions.apply(session, thread.execution, Trigger.EXPIRED, reason)
 
 
-def _rejection(question: InterruptRecord) -> Any:
-    if question.is_approval:
+def _rejection(interrupt: InterruptRecord) -> Any:
+    """Return "no" in the form that the interrupt takes: an approval's, LangChain's middleware's, or False."""
+    if interrupt.kind is InterruptKind.APPROVAL:
         return {"decision": "reject", "reason": _EXPIRED}
-    asked = json.loads(question.value_json)
-    if isinstance(asked, dict) and isinstance(actions := asked.get("action_requests"), list):
-        return {
-            "decisions": [{"type": "reject", "message": _EXPIRED} for _ in actions]
-        }  # LangChain's middleware
+    if isinstance(asked := interrupt.data, dict) and isinstance(
+        actions := asked.get("action_requests"), list
+    ):
+        return {"decisions": [{"type": "reject", "message": _EXPIRED} for _ in actions]}
     return False
-
-
-def _fail(session: Session, thread: ThreadRecord, reason: str) -> None:
-    if not thread.is_ending:
-        threads.stop(session, thread, Stop.FAIL, reason)

@@ -25,6 +25,7 @@ from langgraph.checkpoint.base import empty_checkpoint
 
 from perdure import Absent, Done, NotDone
 from perdure.core.codec.decoding import decode
+from perdure.core.lifecycle import Stage
 from perdure.core.messages import Execution
 from perdure.core.settings import Settings
 from perdure.core.task_exits import LeaseLost, TaskExit
@@ -41,6 +42,7 @@ from perdure.storage.tables import events, ledger, threads
 from perdure.storage.tables.leases import WHOLE, Lease, Token
 from perdure.tasks.context import Attempt, Scope
 from perdure.tasks.meter import Meter
+from perdure.threads import runs
 from perdure.threads.authorizer import AuthorizerCaller
 from tests.support.graphs import node
 from tests.support.shell import eventually
@@ -59,9 +61,7 @@ def database(database_url, tmp_path):
 
 def new_thread(database):
     request = StartRequest(uuid.uuid4().hex, "g", {}, None, None)
-    return database.write_sync(
-        lambda session: threads.register(session, request, "q", 1, threads.Stage.ADMITTED)
-    )
+    return database.write_sync(lambda session: runs.register(session, request, "q", 1, Stage.ADMITTED))
 
 
 def attempt_with(database, thread, lease, clock=lambda: 0):

@@ -11,7 +11,8 @@ from langgraph_sdk.runtime import ServerRuntime
 
 import perdure
 from perdure.core import validation
-from perdure.storage.tables import threads
+from perdure.core.lifecycle import Stage
+from perdure.threads import runs
 from tests.graphs import reference
 from tests.graphs.traps import say
 from tests.support.graphs import in_turn
@@ -163,9 +164,7 @@ async def test_starting_again_launches_a_thread_whose_client_died_half_way(perdu
     async with perdure_harness.serve({"g": reference.linear}) as client:
         request = validation.StartRequest("half", "g", {"n": 1}, None, None)
         await client._backend.database.write(
-            lambda session: threads.register(
-                session, request, perdure_harness.task_queue, 1, threads.Stage.REGISTERED
-            )
+            lambda session: runs.register(session, request, perdure_harness.task_queue, 1, Stage.REGISTERED)
         )
         assert (await (await client.start("g", {"n": 1}, id="half")).result())["n"] == 4
 

@@ -16,8 +16,9 @@ from perdure.cli.output.screen import Screen
 from perdure.cli.process import Exit
 from perdure.client import Thread
 from perdure.control.backend import Backend
-from perdure.control.delivery import polling
+from perdure.control.waits import polling
 from perdure.core.errors import Refused
+from perdure.core.interrupts import InterruptKind
 from perdure.core.text import parse_json
 from perdure.core.types.status import Interrupt, State, Status
 from perdure.engine.loader.targets import Target
@@ -74,7 +75,9 @@ async def show(thread: Thread, status: Status, screen: Screen) -> None:
     if status.state is State.BLOCKED and not screen.as_json:
         reports.how_to_resolve(screen, thread.id, await thread.effects())
         for held in {
-            q.value_json: json.loads(q.value_json) for q in await thread._unanswered() if q.is_budget
+            q.value_json: json.loads(q.value_json)
+            for q in await thread._unanswered()
+            if q.kind is InterruptKind.BUDGET
         }.values():
             agent = f" --agent {shlex.quote(held['agent'])}" if held["agent"] else ""
             screen.hint(

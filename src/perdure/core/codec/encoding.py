@@ -66,6 +66,11 @@ def fingerprint(value: Any, *, normalise: bool = False) -> str:
     return hashlib.sha256(_Encoder(sort=True, normalise=normalise).pack(value)).hexdigest()
 
 
+def encoded_item(encoded: bytes, key: str) -> bytes:
+    """Return one item of an encoded dict, still encoded. It imports none of the classes that it names."""
+    return ormsgpack.packb(ormsgpack.unpackb(encoded, ext_hook=ormsgpack.Ext)[key])
+
+
 class _Encoder:
     def __init__(self, *, sort: bool, normalise: bool = False) -> None:
         self._sort, self._normalise = sort, normalise

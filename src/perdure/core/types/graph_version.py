@@ -6,7 +6,6 @@ from functools import cached_property
 from pydantic import BaseModel
 
 from perdure.core.types.shape import JsonKind
-from perdure.storage.database import Session
 
 
 class Field(BaseModel):
@@ -52,12 +51,3 @@ class GraphVersion(BaseModel):
             todo += after - found - {avoiding}
             found |= after - {avoiding}
         return found
-
-
-def save(session: Session, outline: GraphVersion) -> None:
-    session.insert("perdure_versions", version=outline.version, outline_json=outline.model_dump_json())
-
-
-def load(session: Session, version: str | None) -> GraphVersion | None:
-    row = session.row("SELECT outline_json FROM perdure_versions WHERE version = ?", [version or ""])
-    return GraphVersion.model_validate_json(row["outline_json"]) if row else None

@@ -10,10 +10,12 @@ from langgraph.types import Send
 
 from perdure.core import renames
 from perdure.core.errors import BadValue
+from perdure.core.interrupts import InterruptKind
 from perdure.core.renames import BRANCH, JOIN, Renames
 from perdure.core.types.graph_version import GraphVersion
 from perdure.core.types.shape import kind_of
 from perdure.storage.database import Session
+from perdure.storage.langgraph import rows
 from perdure.storage.langgraph.checkpoints import Checkpoints
 from perdure.storage.tables import interrupts
 
@@ -44,14 +46,14 @@ class Fitting:
             return fit
         asked = interrupts.at_checkpoint(session, thread_id, top.checkpoint["id"]).standing.values()
         is_asking = any(
-            q.version not in (interrupts.STALE, interrupts.TRUSTED, self.new.version) and ":" not in q.id
+            q.version not in (interrupts.STALE, interrupts.TRUSTED, self.new.version)
+            and q.kind is InterruptKind.QUESTION
             for q in asked
         )
         self._place(fit, top, is_asking)
-        sql = "SELECT DISTINCT checkpoint_ns FROM checkpoints WHERE thread_id = ? AND checkpoint_id > ?"
-        for row in session.rows(sql, [thread_id, top.checkpoint["id"]]):
-            if inner := self._within(row["checkpoint_ns"]):
-                address = {"thread_id": thread_id, "checkpoint_ns": row["checkpoint_ns"]}
+        for namespace in rows.namespaces_after(session, thread_id, top.checkpoint["id"]):
+            if inner := self._within(namespace):
+                address = {"thread_id": thread_id, "checkpoint_ns": namespace}
                 try:
                     saved = saver.load(session, {"configurable": address})
                 except BadValue as error:

@@ -43,9 +43,9 @@ def _scoped(task: Any) -> Any:
         return task
     site, body = task.config[keys.CONF][CALL_SITE], task.proc
     attempt, name = report.effects.attempt, site.names_now.get(task.name, task.name)
-    place, first_name = report.called.get(task.id), renames.original(attempt.thread.renames, name)
+    place, first_name = report.called.get(task.id), renames.original(attempt.thread.code.renames, name)
     if place is None and site.scope is None:
-        salt = attempt.thread.fork_salt
+        salt = attempt.thread.info.fork_salt
         place = Place(digest(salt, task.id) if salt else task.id, None)
     elif place is None:
         step = task.config["metadata"]["langgraph_step"] - site.first_step

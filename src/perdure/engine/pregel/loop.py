@@ -23,7 +23,7 @@ from langgraph.runtime import DEFAULT_RUNTIME, RunControl, Runtime
 from langgraph.store.base import BaseStore
 from langgraph.types import Command, Interrupt, PregelTask
 
-from perdure.core.messages import is_perdures_own
+from perdure.core.interrupts import InterruptKind
 from perdure.engine.pregel import edits
 from perdure.engine.pregel.helpers import coerce_context, untracked_fields
 from perdure.engine.pregel.loop_classes import LAST_STEP, Root, mark_edited
@@ -67,7 +67,9 @@ async def open_loop(entry: Entry) -> AsyncIterator["Loop"]:
     conf = config[keys.CONF]
     callbacks = get_async_callback_manager_for_config(config)
     callbacks.add_metadata({"ls_integration": "langgraph"})
-    resume = Answers({id: value for id, value in entry.answers.items() if not is_perdures_own(id)})
+    resume = Answers(
+        {id: value for id, value in entry.answers.items() if InterruptKind.of(id) is InterruptKind.QUESTION}
+    )
     input = entry.input if entry.input is not None else Command(resume=resume) if resume else None
     run = await callbacks.on_chain_start(None, input, name=config.get("run_name", graph.get_name()))
     conf[keys.CONFIG_KEY_DURABILITY] = "sync"

@@ -17,7 +17,7 @@ from langgraph.types import Command, _interrupt_id
 
 from perdure.core import renames
 from perdure.core.codec.digest import digest
-from perdure.core.messages import PAUSE_PREFIX
+from perdure.core.interrupts import InterruptKind
 from perdure.core.renames import Renames
 from perdure.core.task_exits import Blocked
 from perdure.core.text import printable
@@ -115,7 +115,7 @@ class _Watched(PregelLoop):
 
     def pause_here(self, due: Collection[str], answered: Collection[str]) -> Pause | None:
         """The static breakpoint that holds this checkpoint, unless a person has lifted it."""
-        pause_id = PAUSE_PREFIX + self.checkpoint["id"]
+        pause_id = InterruptKind.BREAKPOINT.prefix + self.checkpoint["id"]
         if pause_id in answered:
             return None
         if after := self.checkpoint_metadata.get(_BREAK_AFTER):
@@ -159,7 +159,7 @@ class Nested(_Watched):
     def _labels(self) -> dict[str, Any]:
         conf = self.config[keys.CONF]
         labels = {_CALLER: conf[keys.CONFIG_KEY_TASK_ID], FIRST_STEP: conf[CALL_SITE].first_step}
-        labels[TURN] = current.get().effects.attempt.thread.turn
+        labels[TURN] = current.get().effects.attempt.thread.run.number
         taken = [edit.id for edit in current.get().edits if edit not in self._edits]
         return labels | {_EDITS: " ".join(taken)} if taken else labels
 
@@ -187,10 +187,10 @@ class Nested(_Watched):
         report, written_in = current.get(), cast(int, self.checkpoint_metadata.get(TURN, 1))
         attempt = report.effects.attempt
         if cut_short:
-            self._require_nodes(attempt.thread.renames)
-            self.adopt_renames(attempt.thread.renames)
+            self._require_nodes(attempt.thread.code.renames)
+            self.adopt_renames(attempt.thread.code.renames)
             self._edits = [e for e in report.edits if e.id not in str(self.checkpoint_metadata.get(_EDITS))]
-        elif self._is_ours and self.checkpoint["channel_versions"] and attempt.thread.turn > written_in:
+        elif self._is_ours and self.checkpoint["channel_versions"] and attempt.thread.run.number > written_in:
             self._amended |= edits.wind_up(self, attempt.recall)  # it keeps a history of its own
         self.mark_call_site(here().scope, cast(int, first_step))
         return super()._first(input_keys=input_keys, updated_channels=updated_channels)
@@ -262,13 +262,13 @@ class Root(_WatchedAsync):
     attempt: Attempt
 
     def _labels(self) -> dict[str, Any]:
-        return {LAST_STEP: self.stop, TURN: self.attempt.thread.turn}
+        return {LAST_STEP: self.stop, TURN: self.attempt.thread.run.number}
 
     def _first(
         self, *, input_keys: str | Sequence[str], updated_channels: set[str] | None
     ) -> set[str] | None:
         if self.input is None or isinstance(self.input, Command):
-            self.adopt_renames(self.attempt.thread.renames)
+            self.adopt_renames(self.attempt.thread.code.renames)
         elif self.checkpoint["channel_versions"]:
             self.config[keys.CONF][keys.CONFIG_KEY_RESUMING] = False
             self._amended |= edits.wind_up(self, self.attempt.recall)

@@ -108,7 +108,7 @@ class Scoped(Runnable[Any, Any]):
         path = [*reversed(parent.nodes if parent else []), self._node]
         step, ending = {"step": self._place.id, "node": self._node, "path": path}, {"outcome": "done"}
         attempt.narrator.tell(events.STARTED, **step)
-        named = {"thread_id": attempt.thread.id, "graph": attempt.thread.graph, "node": self._node}
+        named = {"thread_id": attempt.thread.id, "graph": attempt.thread.run.graph, "node": self._node}
         with span(f"node {self._node}", **named) as traced:
             try:
                 with self._scope() as scope:

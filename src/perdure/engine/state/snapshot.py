@@ -13,11 +13,11 @@ from perdure.engine.loader import credentials
 from perdure.engine.state.updates import Updates
 from perdure.storage.database import Session
 from perdure.storage.langgraph.checkpoints import Checkpoints
-from perdure.storage.tables import interrupts, threads
+from perdure.storage.tables import interrupts
+from perdure.storage.tables import runs as run_table
 from perdure.storage.tables.interrupts import StepInterrupts
 from perdure.storage.tables.leases import Token
 from perdure.tasks.context import Attempt
-from perdure.threads import runs
 
 KEPT_SECONDS = 2
 _MISSES_ALLOWED, _TRY_AGAIN_EVERY = 3, 16
@@ -40,10 +40,13 @@ class Loaded:
 
 def load(session: Session, attempt: Attempt) -> Loaded:
     thread, checkpoints = attempt.thread, Checkpoints(attempt.database)
-    options = credentials.in_config(threads.read_options(session, thread.id), attempt.rules.credentials)
+    options = credentials.in_config(run_table.read_options(session, thread.id), attempt.rules.credentials)
     saved = checkpoints.load(session, {"configurable": {"thread_id": thread.id}})
-    if saved is None or pregel.turn_of(saved) < thread.turn:
-        input, updates = runs.read_input(session, thread), Updates.read(session, thread.id, "")
+    if saved is None or pregel.turn_of(saved) < thread.run.number:
+        input, updates = (
+            run_table.read_input(session, thread.id, thread.run.number),
+            Updates.read(session, thread.id, ""),
+        )
         return Loaded(checkpoints, options, saved, input, StepInterrupts(), updates)
     at = saved.checkpoint["id"]
     asked, updates = interrupts.at_checkpoint(session, thread.id, at), Updates.read(session, thread.id, at)

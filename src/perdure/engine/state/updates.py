@@ -13,7 +13,7 @@ from perdure.storage.database import Session
 from perdure.storage.langgraph.checkpoints import Change, Checkpoints, require_storable
 from perdure.storage.tables import interrupts
 from perdure.storage.tables import requests as request_table
-from perdure.storage.tables.requests import Request, RequestStage
+from perdure.storage.tables.requests import Request, UpdateStage
 from perdure.tasks.context import Attempt
 
 
@@ -24,16 +24,15 @@ class Updates:
 
     @classmethod
     def read(cls, session: Session, thread_id: str, checkpoint: str) -> "Updates":
-        where = "kind = 'update' AND (stage IN ('queued', 'deferred') OR checkpoint_id = ?)"
-        found = request_table.select(session, thread_id, where, checkpoint)
+        found = request_table.updates_at(session, thread_id, checkpoint)
         return cls(
-            [each for each in found if each.stage != RequestStage.APPLIED],
-            [_edit(each) for each in found if each.stage == RequestStage.APPLIED],
+            [each for each in found if each.stage != UpdateStage.APPLIED],
+            [_edit(each) for each in found if each.stage == UpdateStage.APPLIED],
         )
 
     @property
     def has_new(self) -> bool:
-        return any(each.stage == RequestStage.QUEUED for each in self.waiting)
+        return any(each.stage == UpdateStage.QUEUED for each in self.waiting)
 
     async def apply(self, loop: Loop, graph: Graph, attempt: Attempt, saver: Checkpoints) -> bool:
         """Whether the state has changed."""
@@ -44,9 +43,9 @@ class Updates:
                 reason = f"The update was not applied: {problem}."
                 if order.body.get("is_required"):  # a fork must not run on without its edit
                     raise Refused(reason)
-                await _record(attempt, order, stage=RequestStage.DROPPED, verdict="refused", reason=reason)
+                await _record(attempt, order, UpdateStage.DROPPED, reason)
             elif loop.must_wait(edit):
-                await _record(attempt, order, stage=RequestStage.DEFERRED)
+                await _record(attempt, order, UpdateStage.DEFERRED)
                 continue
             else:
                 saver.with_next_write(_as_applied(attempt.thread.id, order, loop.checkpoint))
@@ -83,15 +82,16 @@ def _objection(loop: Loop, graph: Graph, edit: Edit) -> str | None:
 
 def _as_applied(thread_id: str, order: Request, checkpoint: str) -> Change:
     def change(session: Session) -> None:
-        request_table.change(
-            session, thread_id, order.id, stage=RequestStage.APPLIED, checkpoint_id=checkpoint
-        )
+        request_table.set_stage(session, thread_id, order.id, UpdateStage.APPLIED, checkpoint)
         interrupts.stamp(session, thread_id, checkpoint, interrupts.STALE)
 
     return change
 
 
-async def _record(attempt: Attempt, order: Request, **columns: object) -> None:
-    await attempt.awrite(
-        lambda session: request_table.change(session, attempt.thread.id, order.id, **columns)
-    )
+async def _record(attempt: Attempt, order: Request, stage: UpdateStage, refusal: str | None = None) -> None:
+    def change(session: Session) -> None:
+        request_table.set_stage(session, attempt.thread.id, order.id, stage)
+        if refusal:
+            request_table.set_verdict(session, attempt.thread.id, order.id, "refused", refusal)
+
+    await attempt.awrite(change)

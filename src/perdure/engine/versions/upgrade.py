@@ -1,6 +1,5 @@
 """Taking threads from one version of a graph to another: as they run, before a deploy, and by migration."""
 
-import json
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -8,18 +7,19 @@ from typing import Any
 from langgraph.checkpoint.base import CheckpointTuple
 
 from perdure.core.errors import BadValue, Refused
+from perdure.core.lifecycle import Trigger
 from perdure.core.task_exits import Blocked
-from perdure.core.types import graph_version
 from perdure.core.types.graph_version import GraphVersion
 from perdure.core.types.migration import Finding, Migration
 from perdure.core.types.status import State
+from perdure.core.types.thread import GraphCode, ThreadRecord
 from perdure.engine import pregel
 from perdure.engine.pregel.fit import REMEDY, Fit, Fitting
 from perdure.engine.pregel.inputs import Graph, describe
 from perdure.storage.database import Database, Session
 from perdure.storage.langgraph.checkpoints import Checkpoints, require_storable
-from perdure.storage.tables import interrupts, journal, threads
-from perdure.storage.tables.threads import ThreadRecord
+from perdure.storage.tables import interrupts, journal, threads, versions
+from perdure.threads import transitions
 
 
 def adopt(
@@ -31,25 +31,26 @@ def adopt(
     source: str | None,
 ) -> None:
     """Record that `new` runs the thread from here on. Raises `Obstacle` if it cannot."""
-    if thread.version != new.version:
+    if thread.code.version != new.version:
         if saved:
             old = (
-                graph_version.load(session, thread.version) or new
+                versions.load(session, thread.code.version) or new
             )  # a fork's checkpoint may be of any version
-            moves_on = pregel.turn_of(saved) < thread.turn
-            fit = Fitting(old, new, thread.renames).of_thread(session, saver, saved, moves_on=moves_on)
+            moves_on = pregel.turn_of(saved) < thread.run.number
+            fit = Fitting(old, new, thread.code.renames).of_thread(session, saver, saved, moves_on=moves_on)
             if fit.breaks:
                 raise Blocked(fit.breaks[0], REMEDY)
             detail = " ".join([f"From version {old.version} to {new.version}.", *fit.skips])
-            if thread.version:
+            if thread.code.version:
                 journal.note(
                     session, thread.id, "upgraded", new.version, detail, once=old.version + new.version
                 )
-        graph_version.save(session, new)
-        threads.change(session, thread.execution, version=new.version, source_json=source or thread.source)
-    if thread.obstacle:
-        threads.change(session, thread.execution, obstacle=None, obstacle_version=None)
-        threads.wake(session, threads.get(session, thread.id))
+        versions.save(session, new)
+        threads.save_code(
+            session, thread.id, GraphCode(new.version, source or thread.code.source, thread.code.renames)
+        )
+    if thread.lifecycle.blocker:
+        transitions.apply(session, thread.execution, Trigger.UNBLOCKED)
 
 
 @dataclass(frozen=True)
@@ -67,9 +68,9 @@ class Upgrade:
             old, saved = self._load()
         except BadValue as error:
             return self._finding("breaks", str(error))
-        if old is None or saved is None or self.thread.compensating:
+        if old is None or saved is None or self.thread.lifecycle.compensating:
             return self._finding("fits", "It has no place in the graph.")
-        fit = self._fit(old, saved, self.thread.renames)
+        fit = self._fit(old, saved, self.thread.code.renames)
         if problems := fit.breaks + fit.doubts:
             return self._finding("breaks", " ".join(dict.fromkeys(problems)))
         return self._finding("skips" if fit.skips else "fits", " ".join(fit.skips))
@@ -84,10 +85,12 @@ class Upgrade:
                 raise Refused("It is running. Pause it, or let it come to rest, first.")
             old, saved = self._load()
             changes_graph = old is not None and not old.is_the_same_graph(self.new)
-            if old is None or saved is None or not (changes_graph or thread.obstacle):
+            if old is None or saved is None or not (changes_graph or thread.lifecycle.blocker):
                 return self._finding("unchanged", "It is on this version already.")
             history = (
-                [*thread.renames, dict(migration.rename_nodes)] if migration.rename_nodes else thread.renames
+                [*thread.code.renames, dict(migration.rename_nodes)]
+                if migration.rename_nodes
+                else thread.code.renames
             )
             after = self._transformed(old, saved, migration) if changes_graph else saved
             fit = self._fit(old, after, history)
@@ -101,15 +104,15 @@ class Upgrade:
         return self._finding("migrated", detail)
 
     def _load(self) -> tuple[GraphVersion | None, CheckpointTuple | None]:
-        old = self.database.read_sync(lambda session: graph_version.load(session, self.thread.version))
-        if old is None and not self.thread.forked_at:
+        old = self.database.read_sync(lambda session: versions.load(session, self.thread.code.version))
+        if old is None and not self.thread.info.forked_at:
             return None, None
         return old or self.new, Checkpoints(self.database).get_tuple(
             {"configurable": {"thread_id": self.thread.id}}
         )
 
     def _fit(self, old: GraphVersion, saved: CheckpointTuple, history: Any) -> Fit:
-        fitting, moves_on = Fitting(old, self.new, history), pregel.turn_of(saved) < self.thread.turn
+        fitting, moves_on = Fitting(old, self.new, history), pregel.turn_of(saved) < self.thread.run.number
         return self.database.read_sync(
             lambda session: fitting.of_thread(session, Checkpoints(self.database), saved, moves_on=moves_on)
         )
@@ -159,13 +162,13 @@ class Upgrade:
         by: str | None,
     ) -> None:
         thread, at = self.thread, saved.checkpoint["id"]
-        before, versions = saved.checkpoint["channel_versions"], after.checkpoint["channel_versions"]
+        before, newer = saved.checkpoint["channel_versions"], after.checkpoint["channel_versions"]
 
         def change(session: Session) -> None:
             now = threads.get(session, thread.id, lock=True)
             if journal.has(session, thread.id, once):
                 return
-            saver = Checkpoints(self.database, lambda change: change(session))
+            saver = Checkpoints(self.database).behind(lambda change: change(session))
             latest = saver.load(session, {"configurable": {"thread_id": thread.id}})
             if (
                 now.state is State.RUNNING
@@ -174,10 +177,10 @@ class Upgrade:
             ):
                 raise Refused("It moved on during the migration. Run the migration again.")
             if after is not saved:
-                changed = {name: version for name, version in versions.items() if before.get(name) != version}
+                changed = {name: version for name, version in newer.items() if before.get(name) != version}
                 parent = saved.parent_config or {"configurable": {"thread_id": thread.id}}
                 metadata = saved.metadata.copy()
-                pregel.mark_edited(metadata, changed.keys() | (before.keys() - versions.keys()))
+                pregel.mark_edited(metadata, changed.keys() | (before.keys() - newer.keys()))
                 saver.put(parent, after.checkpoint, metadata, changed)
             if migration.answers != "compare":
                 interrupts.stamp(
@@ -186,15 +189,12 @@ class Upgrade:
                     at,
                     interrupts.TRUSTED if migration.answers == "keep" else interrupts.STALE,
                 )
-            graph_version.save(session, self.new)
-            threads.change(
-                session,
-                now.execution,
-                version=self.new.version,
-                renames_json=json.dumps(history),
-                source_json=self.source or now.source,
-                replay_floor=at if after is not saved or migration.rename_nodes else now.replay_floor,
+            versions.save(session, self.new)
+            threads.save_code(
+                session, thread.id, GraphCode(self.new.version, self.source or now.code.source, history)
             )
+            if after is not saved or migration.rename_nodes:
+                threads.set_replay_floor(session, thread.id, at)
             journal.note(session, thread.id, "migrated", at, f"{migration.name}. {detail}", by=by, once=once)
 
         self.database.write_sync(change)

@@ -7,10 +7,12 @@ from ag_ui.core import ResumeEntry, RunAgentInput
 
 from perdure.core.codec.digest import digest
 from perdure.core.errors import Invalid, Refused, Unknown
-from perdure.core.messages import is_interrupt
+from perdure.core.interrupts import InterruptKind
+from perdure.core.lifecycle import Stage
 from perdure.core.text import brief
 from perdure.core.types.shape import Shape
 from perdure.core.types.status import ENDED, State
+from perdure.core.types.thread import ThreadRecord
 from perdure.core.validation import StartRequest, checked_name
 from perdure.gateway.agui import resumes
 from perdure.gateway.agui.planning import Planner
@@ -18,7 +20,6 @@ from perdure.gateway.context import Reached, Visitor
 from perdure.storage.database import Session
 from perdure.storage.tables import agui_runs, catalogue, events, interrupts, threads
 from perdure.storage.tables.agui_runs import Run
-from perdure.storage.tables.threads import Stage
 
 
 class Declined(Refused):
@@ -41,9 +42,9 @@ class Actor:
         record = await visitor.find(thread_id)
         if record or is_rejoining or self.request.resume:
             visitor.reach(thread_id, record)
-        if record and record.graph != self.graph:
+        if record and record.run.graph != self.graph:
             raise Refused(
-                f"Thread {thread_id!r} belongs to the graph {record.graph!r}. Use another threadId."
+                f"Thread {thread_id!r} belongs to the graph {record.run.graph!r}. Use another threadId."
             )
         planner = Planner(self.request, await self._shape())
         run = await database.read(lambda session: agui_runs.find(session, thread_id, run_id))
@@ -85,14 +86,14 @@ class Actor:
             raise Unknown(f"Unknown graph {name!r}. No worker has served any yet: start `perdure worker`.")
         return listing.shape
 
-    async def _is_start(self, first: Run, record: threads.ThreadRecord | None) -> bool:
+    async def _is_start(self, first: Run, record: ThreadRecord | None) -> bool:
         """Also if a twin of this request has started the thread, and has not yet recorded its run."""
-        if record is None or record.stage is Stage.REJECTED:
+        if record is None or record.lifecycle.stage is Stage.REJECTED:
             return True
         again = StartRequest(
             record.id, self.graph, first.input, None, self.visitor.config_for(record.id, None)
         )
-        if record.fingerprint != again.fingerprint:
+        if record.info.fingerprint != again.fingerprint:
             return False
 
         def is_unclaimed(session: Session) -> bool:
@@ -178,7 +179,7 @@ async def _resume(at: Reached, entry: ResumeEntry) -> str:
 
     id = brief(entry.interrupt_id)
     question = await at.client._database.read(lambda session: interrupts.find(session, thread.id, id))
-    if question is None or not is_interrupt(id):
+    if question is None or not InterruptKind.of(id).is_listed:
         return "unknown"
     if is_cancelled and not any(each.id == id for each in status.interrupts):
         return "closed"

@@ -10,12 +10,12 @@ from perdure.core.codec.digest import digest
 from perdure.core.text import brief
 from perdure.core.types import graph_version
 from perdure.core.types.shape import Shape
+from perdure.core.types.thread import ThreadRecord
 from perdure.gateway.agui import messages
 from perdure.gateway.agui.messages import FIELD, Message
 from perdure.storage.database import Session
-from perdure.storage.tables import agui_runs, events, snapshots
+from perdure.storage.tables import agui_runs, events, snapshots, versions
 from perdure.storage.tables.agui_runs import Run
-from perdure.storage.tables.threads import ThreadRecord
 
 _SPOKEN = ("user", "assistant", "tool", "system", "developer")
 
@@ -51,7 +51,7 @@ class Planner:
         transcript = [messages.from_state(item, place) for place, item in enumerate(held)]
         on_its_way = last.messages if last and (closed <= last.after or not self._is_chat) else []
         new = self._new_messages(transcript, [*transcript, *(last.messages if last else ())])
-        edits = self._edits(state, graph_version.load(session, thread.version))
+        edits = self._edits(state, versions.load(session, thread.code.version))
 
         run = Run(self.asks, origin=closed, after=head)
         run.messages = [*on_its_way, *new] if self._is_chat else self._history

@@ -6,6 +6,7 @@ from typing import Any
 
 from ag_ui.core import Interrupt
 
+from perdure.core.interrupts import InterruptKind
 from perdure.core.text import brief, readable
 from perdure.gateway.agui.messages import Message, arguments_of, open_calls
 from perdure.storage.tables.interrupts import InterruptRecord
@@ -42,7 +43,7 @@ def as_interrupt(question: InterruptRecord, transcript: Sequence[Message]) -> In
     message = (
         value if isinstance(value, str) else _text(about, "message", "question", "preview", "description")
     )
-    if question.is_approval:
+    if question.kind is InterruptKind.APPROVAL:
         schema = _VERDICT
     elif actions := _actions(value):
         message, schema = (
@@ -60,7 +61,7 @@ def as_interrupt(question: InterruptRecord, transcript: Sequence[Message]) -> In
         "tool_call"
         if call
         else "confirmation"
-        if question.is_approval or _actions(value)
+        if question.kind is InterruptKind.APPROVAL or _actions(value)
         else "input_required"
     )
     return Interrupt(
@@ -87,7 +88,7 @@ def as_answer(question: InterruptRecord, payload: Any) -> Any:
     if not verdict.keys().isdisjoint(("decision", "decisions", "type")):
         return payload
     approved, edits, reason = verdict["approved"], verdict.get("editedArgs"), verdict.get("reason")
-    if question.is_approval:
+    if question.kind is InterruptKind.APPROVAL:
         if approved and isinstance(edits, dict) and (left_out := value["arguments"].keys() - edits.keys()):
             raise ValueError(
                 f"editedArgs replaces all the arguments, and lacks {brief(', '.join(sorted(left_out)))}."
@@ -113,7 +114,7 @@ def is_verdict_on(question: InterruptRecord) -> bool:
     """Whether it asks yes or no about an action: for a guarded effect, or for LangChain's middleware."""
     value = json.loads(question.value_json)
     return (
-        question.is_approval
+        question.kind is InterruptKind.APPROVAL
         or bool(_actions(value))
         or (isinstance(value, dict) and value.get("type") == "tool_approval")
     )

@@ -14,7 +14,7 @@ from perdure.gateway.agui.translating import Translator
 from perdure.gateway.context import Reached
 from perdure.gateway.replies import frame
 from perdure.storage.database import Session
-from perdure.storage.tables import events, interrupts, snapshots, threads
+from perdure.storage.tables import events, interrupts, results, snapshots, threads
 from perdure.storage.tables.agui_runs import Run
 
 _OPENERS = {
@@ -114,8 +114,8 @@ class Stream:
         elif state == State.COMPLETED:
             calls = [call["id"] for call in messages.open_calls(transcript)]
             outcome = ui.RunFinishedSuccessOutcome(pending_tool_call_ids=calls or None)
-            if threads.get(session, thread_id).turn == status.data["turn"]:
-                result = threads.read_json(session, thread_id, "result")
+            if threads.get(session, thread_id).run.number == status.data["turn"]:
+                result = results.read_json(session, thread_id, "result")
             if isinstance(result, dict) and translator.has_messages:
                 result = {name: value for name, value in result.items() if name != messages.FIELD} or None
         else:

@@ -5,7 +5,7 @@ from typing import Annotated, Any
 from fastapi import APIRouter, Depends, Request, Response
 
 from perdure.client import Thread
-from perdure.core.messages import is_interrupt
+from perdure.core.interrupts import InterruptKind
 from perdure.core.text import brief
 from perdure.core.types.status import Status
 from perdure.gateway.auth import callers
@@ -26,7 +26,7 @@ async def _asked(request: Request, visitor: Anyone, id: ThreadId) -> Thread:
     database = visitor.client._database
     if reader is None or not await database.read(lambda s: inbox.names(s, reader, id, question_id)):
         visitor.reach(id, record)
-    if not is_interrupt(question_id):
+    if not InterruptKind.of(question_id).is_listed:
         visitor.require_operator("rule on an effect")
     return visitor.client.thread(id)
 

@@ -7,6 +7,7 @@ from fastapi import APIRouter, Query, Response
 
 from perdure.core.errors import Invalid
 from perdure.core.types.status import Pruned, State
+from perdure.core.types.thread import ThreadRecord
 from perdure.core.validation import checked_name
 from perdure.gateway.auth import callers
 from perdure.gateway.auth.callers import Caller
@@ -69,7 +70,7 @@ async def list_threads(
     def read(session: Session) -> Page[Summary]:
         found = threads.newest(session, state, graph, limit + 1, owner=owner, metadata=entries, before=before)
         last = found[limit - 1] if len(found) > limit else None
-        following = as_cursor((last.created_at, last.id)) if last else None
+        following = as_cursor((last.info.created_at, last.id)) if last else None
         return Page([_summary(session, each) for each in found[:limit]], following)
 
     return reply(await visitor.client._database.read(read))
@@ -98,10 +99,10 @@ async def prune(visitor: Operator, body: bodies.Prune) -> Response:
     return reply(await visitor.client.prune(**dict(body)))
 
 
-def _summary(session: Session, thread: threads.ThreadRecord) -> Summary:
+def _summary(session: Session, thread: ThreadRecord) -> Summary:
     return Summary(
         **{name: getattr(thread, name) for name in ("id", "graph", "state", "reason", "owner", "turn")},
         metadata=threads.read_metadata(session, thread.id),
-        created_at=moment(thread.created_at),
+        created_at=moment(thread.info.created_at),
         updated_at=moment(thread.updated_at),
     )

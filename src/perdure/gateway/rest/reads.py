@@ -13,7 +13,6 @@ from fastapi import APIRouter, Header, Query, Request, Response
 from perdure.client import Thread
 from perdure.core.errors import Refused
 from perdure.core.text import to_json
-from perdure.core.types import graph_version
 from perdure.core.types.replay import Checkpoint, Replay
 from perdure.core.types.status import AuditEntry, Effect, Event, Status, Usage
 from perdure.engine.loader.targets import Target
@@ -23,8 +22,9 @@ from perdure.gateway.auth.callers import Caller
 from perdure.gateway.context import Operable, Reached, Readable
 from perdure.gateway.replies import reply
 from perdure.gateway.rest.bodies import Cursor, Limit, Page, Snapshot, as_cursor, from_cursor, sliced
+from perdure.replay.api import replay_thread
 from perdure.storage.database import Session
-from perdure.storage.tables import catalogue, events, snapshots
+from perdure.storage.tables import catalogue, events, snapshots, versions
 
 router = APIRouter(prefix="/threads/{id}", tags=["a thread"])
 
@@ -128,7 +128,7 @@ async def get_usage(at: Readable) -> Response:
 @router.get("/graph", response_model=dict[str, list[str] | None])
 async def get_graph(at: Readable) -> Response:
     """Where each node's edges lead, or null if its router may go anywhere."""
-    known = await at.client._database.read(lambda session: graph_version.load(session, at.record.version))
+    known = await at.client._database.read(lambda session: versions.load(session, at.record.code.version))
     return reply({name: node.next for name, node in known.nodes.items()} if known else {})
 
 
@@ -142,15 +142,19 @@ async def export(at: Operable) -> Response:
 @router.get("/replay", response_model=Replay)
 async def replay(at: Operable) -> Response:
     """Compare Temporal's replay with LangGraph's. No node runs, but the gateway imports the graph."""
-    return reply(await at.thread._travel.replay(await _graph_of(at), execute=False, apart=True))
+    return reply(
+        await replay_thread(at.client._backend, at.record.id, await _graph_of(at), execute=False, apart=True)
+    )
 
 
 async def _graph_of(at: Reached) -> Any:
     record, backend = at.record, at.client._backend
-    if record.graph in backend.graphs:
-        return backend.graphs[record.graph]
-    listing = await backend.database.read(lambda s: catalogue.look_up(s, record.task_queue, record.graph))
-    if (source := (listing and listing.source) or record.source) is None:
+    if record.run.graph in backend.graphs:
+        return backend.graphs[record.run.graph]
+    listing = await backend.database.read(
+        lambda s: catalogue.look_up(s, record.info.task_queue, record.run.graph)
+    )
+    if (source := (listing and listing.source) or record.code.source) is None:
         raise Refused("The gateway does not have this graph's code. Use `perdure replay` where the code is.")
     target = Target.model_validate_json(source)
     return await asyncio.to_thread(lambda: target.served(target.load(), None, lend=False))

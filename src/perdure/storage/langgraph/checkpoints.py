@@ -49,8 +49,8 @@ _FIELD_NAMES = {
 class Checkpoints(BaseCheckpointSaver[str]):
     """Made anew for each activity. It works from sync and async nodes alike."""
 
-    def __init__(self, database: Database, write: Writer | None = None) -> None:
-        self._write = write or database.write_sync
+    def __init__(self, database: Database) -> None:
+        self._write: Writer = database.write_sync
         self._serde = _Serde(database.cipher)
         self.serde = self._serde
         self._database = database

@@ -56,5 +56,4 @@ class _Cursor:
             self.execute(sql, parameters)
 
     def fetchone(self) -> Row | None:
-        self._pipeline.flush()
-        return next(iter(self._latest.rows), None)
+        return next(iter(self._pipeline.rows_of(self._latest)), None)

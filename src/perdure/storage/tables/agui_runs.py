@@ -5,7 +5,6 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from perdure.core.text import to_json
-from perdure.gateway.agui.messages import Message
 from perdure.storage.database import Private, Session
 
 
@@ -21,7 +20,7 @@ class Run:
     """The last event before the run."""
     input: Any = None
     """The turn that it sends, until that is done."""
-    messages: list[Message] = field(default_factory=list)
+    messages: list[dict[str, Any]] = field(default_factory=list)
     """Those that the client has and the state has not."""
     is_out_of_order: bool = False
     warnings: list[str] = field(default_factory=list)

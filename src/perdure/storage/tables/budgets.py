@@ -1,16 +1,15 @@
 """What each thread, and each agent in it, has used and may use."""
 
 import json
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 from perdure.core.types.limits import KINDS, Budget
-from perdure.storage.database import Row, Session
+from perdure.storage.database import Lazy, Session
 
 WHOLE = ""
 """In place of an agent's name."""
 
-_ALL = "SELECT * FROM perdure_budgets WHERE thread_id = ? ORDER BY agent"
 _ADD = "(thread_id, agent) DO UPDATE SET " + ", ".join(
     f"{kind} = perdure_budgets.{kind} + excluded.{kind}" for kind in KINDS
 )
@@ -26,22 +25,18 @@ class Account:
         return kind in self.limits and self.spent[kind] >= self.limits[kind]
 
 
-def accounts(session: Session, thread_id: str) -> dict[str, Account]:
-    return _accounts(session.rows(_ALL, [thread_id]))
-
-
-def ask_for(session: Session, thread_id: str, then: Callable[[dict[str, Account]], object]) -> None:
-    """As `accounts`, without waiting."""
-    session.send(_ALL, [thread_id], lambda rows: then(_accounts(rows)))
-
-
-def _accounts(rows: list[Row]) -> dict[str, Account]:
-    return {
+def accounts_lazily(session: Session, thread_id: str) -> Lazy[dict[str, Account]]:
+    rows = session.send("SELECT * FROM perdure_budgets WHERE thread_id = ? ORDER BY agent", [thread_id])
+    return lambda: {
         row["agent"]: Account(
             {kind: row[kind] for kind in KINDS}, json.loads(row["limits_json"]), row["revision"]
         )
-        for row in rows
+        for row in rows()
     }
+
+
+def accounts(session: Session, thread_id: str) -> dict[str, Account]:
+    return accounts_lazily(session, thread_id)()
 
 
 def charge(session: Session, thread_id: str, agent: str, amounts: Mapping[str, float]) -> None:

@@ -1,4 +1,4 @@
-"""Counts over the whole database, for metrics and for `perdure doctor`."""
+"""Counts over the whole database, for metrics and for crash tests."""
 
 from perdure.storage.database import Session
 from perdure.storage.tables import ledger
@@ -18,3 +18,9 @@ def unknown_effects(session: Session) -> int:
     """Those that were sent, have no receipt, and are not under way."""
     sent = session.rows("SELECT id, doubted_at FROM perdure_effects WHERE state = 'sent'")
     return sum(row["doubted_at"] is not None or not ledger.is_in_flight(session, row["id"]) for row in sent)
+
+
+def idempotent_keys(session: Session) -> dict[str, int]:
+    """Count the keys of each effect that is declared idempotent."""
+    sql = "SELECT name, count(*) AS n FROM perdure_effects WHERE idempotent = 1 GROUP BY name"
+    return {row["name"]: row["n"] for row in session.rows(sql)}

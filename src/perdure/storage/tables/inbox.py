@@ -1,21 +1,21 @@
 """What waits for a person, across threads: open questions, blocked effects and spent budgets."""
 
-import json
 from collections.abc import Collection
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from typing import Any
 
-from perdure.core.messages import PAUSE_PREFIX, WAIT_PREFIX
+from perdure.core.interrupts import InterruptKind
 from perdure.storage.database import Row, Session
 from perdure.storage.tables import audiences, interrupts
+from perdure.storage.tables.threads import HAS_ENDED
 
 _OPEN = (
     "FROM perdure_questions q JOIN perdure_threads t ON t.id = q.thread_id "
     "WHERE q.answer_id IS NULL AND q.closed_at IS NULL AND q.id NOT LIKE ? AND q.id NOT LIKE ? "
-    "AND t.state IN ('running', 'waiting', 'paused', 'blocked') AND coalesce(t.stopping, 'pause') = 'pause'"
+    f"AND NOT t.{HAS_ENDED} AND coalesce(t.stopping, 'pause') = 'pause'"
 )
-_NOT_FOR_PEOPLE = f"{PAUSE_PREFIX}%", f"{WAIT_PREFIX}%"
+_NOT_FOR_PEOPLE = f"{InterruptKind.BREAKPOINT.prefix}%", f"{InterruptKind.WAIT.prefix}%"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -83,18 +83,21 @@ def names(session: Session, reader: Reader, thread_id: str, question_id: str) ->
 
 def _item(session: Session, row: Row) -> Item:
     question = interrupts.from_row(row)
-    shown = question.as_interrupt(json.loads(question.value_json))
+    shown = question.as_interrupt(question.data)
     sql = (
         "SELECT DISTINCT sender FROM perdure_answers WHERE thread_id = ? AND question_id = ? AND verdict = ?"
     )
-    votes = session.rows(sql, [row["thread_id"], question.id, "accepted"]) if question.is_approval else []
-    kind, is_own, _ = question.id.partition(":")
+    votes = (
+        session.rows(sql, [row["thread_id"], question.id, "accepted"])
+        if question.kind is InterruptKind.APPROVAL
+        else []
+    )
     return Item(
         thread=row["thread_id"],
         graph=row["graph"],
         owner=row["owner"],
         id=question.id,
-        kind=kind if is_own else "question",
+        kind=question.kind.value,
         node=question.node,
         value=shown.value,
         response_schema=question.schema,

@@ -9,15 +9,7 @@ from typing import Any
 
 from perdure.core.codec.decoding import decode
 from perdure.core.codec.encoding import encode
-from perdure.core.messages import (
-    APPROVAL_PREFIX,
-    BLOCK_PREFIX,
-    BUDGET_PREFIX,
-    PAUSE_PREFIX,
-    WAIT_PREFIX,
-    is_interrupt,
-    is_perdures_own,
-)
+from perdure.core.interrupts import InterruptKind
 from perdure.core.text import brief, to_json
 from perdure.core.types.limits import Timers
 from perdure.core.types.status import Interrupt
@@ -60,24 +52,13 @@ class InterruptRecord:
         return self.answer_id is None and not self.closed
 
     @property
-    def is_pause(self) -> bool:
-        return self.id.startswith(PAUSE_PREFIX)
+    def kind(self) -> InterruptKind:
+        return InterruptKind.of(self.id)
 
     @property
-    def is_approval(self) -> bool:
-        return self.id.startswith(APPROVAL_PREFIX)
-
-    @property
-    def is_block(self) -> bool:
-        return self.id.startswith(BLOCK_PREFIX)
-
-    @property
-    def is_budget(self) -> bool:
-        return self.id.startswith(BUDGET_PREFIX)
-
-    @property
-    def is_wait(self) -> bool:
-        return self.id.startswith(WAIT_PREFIX)
+    def data(self) -> Any:
+        """The value as JSON data, which needs none of the graph's classes."""
+        return json.loads(self.value_json)
 
     def as_interrupt(self, value: Any) -> Interrupt:
         return Interrupt(
@@ -85,7 +66,7 @@ class InterruptRecord:
             value=value,
             node=self.node,
             response_schema=self.schema,
-            is_approval=self.is_approval,
+            is_approval=self.kind is InterruptKind.APPROVAL,
             expires_at=None if self.expires_at is None else datetime.fromtimestamp(self.expires_at, UTC),
             escalated_to=self.escalated_to,
         )
@@ -118,7 +99,11 @@ class StepInterrupts:
 
 def langgraph_id(public_id: str) -> str:
     """The reverse of `StepQuestions.public_id`."""
-    return public_id if is_perdures_own(public_id) else public_id.partition("-")[0]
+    return (
+        public_id
+        if InterruptKind.of(public_id) is not InterruptKind.QUESTION
+        else public_id.partition("-")[0]
+    )
 
 
 def replace_open(
@@ -131,11 +116,12 @@ def replace_open(
     version: str,
 ) -> list[NewInterrupt]:
     """Make `asks` the task's open questions, and close its others. Returns those that are new."""
-    session.execute(
+    if session.execute(
         "UPDATE perdure_questions SET closed_at = ? "
         "WHERE thread_id = ? AND checkpoint_id = ? AND task_id = ? AND closed_at IS NULL",
         [time.time(), thread_id, checkpoint, task],
-    )
+    ):
+        session.announce(thread_id, of_status=True)  # a sender may be waiting for its answer to be validated
     new = []
     for item in asks:
         if not session.execute(
@@ -158,28 +144,24 @@ def replace_open(
                 asked_at=time.time(),
                 version=version,
                 audience=audiences.of_policy(item.value["policy"])
-                if item.id.startswith(APPROVAL_PREFIX)
+                if InterruptKind.of(item.id) is InterruptKind.APPROVAL
                 else "",
             )
     return new
 
 
-def emit(session: Session, thread_id: str, question_id: str) -> None:
-    """Put a new question in the event log."""
-    if is_interrupt(question_id) and (question := find(session, thread_id, question_id)):
-        events.add(
-            session, thread_id, "question", **vars(question.as_interrupt(json.loads(question.value_json)))
-        )
+def emit(session: Session, thread_id: str, id: str) -> None:
+    """Add a newly opened interrupt to the event log, if a status would list it."""
+    if InterruptKind.of(id).is_listed and (record := find(session, thread_id, id)):
+        events.add(session, thread_id, "question", **vars(record.as_interrupt(record.data)))
 
 
-def change(session: Session, thread_id: str, question_id: str, **columns: Any) -> None:
-    changes = ", ".join(f"{name} = ?" for name in columns)
-    sql = f"UPDATE perdure_questions SET {changes} WHERE thread_id = ? AND id = ?"
-    session.execute(sql, [*columns.values(), thread_id, question_id])
+def change(session: Session, thread_id: str, id: str, **columns: Any) -> None:
+    session.update("perdure_questions", {"thread_id": thread_id, "id": id}, **columns)
 
 
-def withdraw(session: Session, thread_id: str, question_id: str) -> None:
-    change(session, thread_id, question_id, withdrawn=1, closed_at=time.time())
+def withdraw(session: Session, thread_id: str, id: str) -> None:
+    change(session, thread_id, id, withdrawn=1, closed_at=time.time())
 
 
 def stamp(session: Session, thread_id: str, checkpoint: str, version: str) -> None:
@@ -189,12 +171,14 @@ def stamp(session: Session, thread_id: str, checkpoint: str, version: str) -> No
 
 
 def close_all_but(session: Session, thread_id: str, keep: Collection[str]) -> None:
-    for row in session.rows(
-        "SELECT id FROM perdure_questions WHERE thread_id = ? AND closed_at IS NULL", [thread_id]
-    ):
+    sql = "SELECT id FROM perdure_questions WHERE thread_id = ? AND closed_at IS NULL"
+    for row in session.rows(sql, [thread_id]):
         if row["id"] not in keep:
-            sql = "UPDATE perdure_questions SET closed_at = ? WHERE thread_id = ? AND id = ?"
-            session.execute(sql, [time.time(), thread_id, row["id"]])
+            change(session, thread_id, row["id"], closed_at=time.time())
+
+
+def of_thread(session: Session, thread_id: str) -> list[Row]:
+    return session.rows("SELECT * FROM perdure_questions WHERE thread_id = ? ORDER BY asked_at", [thread_id])
 
 
 def at_checkpoint(session: Session, thread_id: str, checkpoint: str) -> StepInterrupts:
@@ -217,10 +201,8 @@ def at_checkpoint(session: Session, thread_id: str, checkpoint: str) -> StepInte
     return step
 
 
-def find(session: Session, thread_id: str, question_id: str) -> InterruptRecord | None:
-    row = session.row(
-        "SELECT * FROM perdure_questions WHERE thread_id = ? AND id = ?", [thread_id, question_id]
-    )
+def find(session: Session, thread_id: str, id: str) -> InterruptRecord | None:
+    row = session.row("SELECT * FROM perdure_questions WHERE thread_id = ? AND id = ?", [thread_id, id])
     return from_row(row) if row else None
 
 
@@ -232,9 +214,10 @@ def unanswered(session: Session, thread_id: str) -> list[InterruptRecord]:
     return [from_row(row) for row in session.rows(sql, [thread_id])]
 
 
-def blocks_on(session: Session, thread_id: str, effect_id: str) -> list[InterruptRecord]:
-    blocks = [question for question in unanswered(session, thread_id) if question.is_block]
-    return [block for block in blocks if json.loads(block.value_json)["effect"] == effect_id]
+def about_effect(session: Session, thread_id: str, effect_id: str) -> list[InterruptRecord]:
+    """List the open interrupts that ask a person what became of this effect."""
+    asked = [each for each in unanswered(session, thread_id) if each.kind is InterruptKind.EFFECT]
+    return [each for each in asked if each.data["effect"] == effect_id]
 
 
 def answered_and_unused(session: Session, thread_id: str) -> tuple[str, ...]:

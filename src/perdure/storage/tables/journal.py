@@ -34,3 +34,9 @@ def has(session: Session, thread_id: str, once: str) -> bool:
     return bool(
         session.row("SELECT 1 FROM perdure_journal WHERE thread_id = ? AND id = ?", [thread_id, once])
     )
+
+
+def of_thread(session: Session, thread_id: str) -> list[tuple[float, str, str | None, str, str]]:
+    """List each note's time, event, actor, subject and detail."""
+    sql = "SELECT at, event, actor, subject, detail FROM perdure_journal WHERE thread_id = ?"
+    return [tuple(row.values()) for row in session.rows(sql, [thread_id])]

@@ -10,18 +10,18 @@ the highest token that it has seen. These hold:
   is committed before any successor's claim, and the successor reads it.
 """
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from perdure.core.task_exits import LeaseLost
-from perdure.storage.database import Session
+from perdure.storage.database import Lazy, Session
+from perdure.storage.tables.threads import HAS_ENDED
 
 WHOLE = -1
 
 _IS_GOOD = (
     "SELECT 1 FROM perdure_threads t WHERE id = ? AND execution = ? "
-    "AND state NOT IN ('completed', 'failed', 'cancelled') AND NOT EXISTS ("
+    f"AND NOT {HAS_ENDED} AND NOT EXISTS ("
     "SELECT 1 FROM perdure_leases l WHERE l.thread_id = t.id AND (? OR l.slot IN (?, ?)) "
     "AND (l.execution, l.activity, l.attempt) > (?, ?, ?))"
 )
@@ -39,17 +39,17 @@ class Lease:
     slot: int
     token: Token
 
-    def claim(self, session: Session, note_earlier: Callable[[Token], object] | None = None) -> None:
-        """`note_earlier` is given each token that has claimed a slot of the thread before."""
+    def claim(self, session: Session) -> Lazy[Token | None]:
+        """Take the slot, or raise `LeaseLost`. Returns the highest token that the thread had before."""
         self.check(session)
-        if note_earlier:
-            sql = "SELECT execution, activity, attempt FROM perdure_leases WHERE thread_id = ?"
-            session.send(sql, [self.thread_id], lambda rows: [note_earlier(Token(**row)) for row in rows])
+        sql = "SELECT execution, activity, attempt FROM perdure_leases WHERE thread_id = ?"
+        earlier = session.send(sql, [self.thread_id])
         session.send(
             "INSERT INTO perdure_leases VALUES (?, ?, ?, ?, ?) ON CONFLICT (thread_id, slot) DO UPDATE SET "
             "execution = excluded.execution, activity = excluded.activity, attempt = excluded.attempt",
             [self.thread_id, self.slot, *self.token],
         )
+        return lambda: max((Token(**row) for row in earlier()), default=None)
 
     def check(self, session: Session) -> None:
         """The lock is a statement of its own, so that the check sees what its last holder committed."""
@@ -64,3 +64,7 @@ class Lease:
     @property
     def _parameters(self) -> list[object]:
         return [self.thread_id, self.token.execution, self.slot == WHOLE, self.slot, WHOLE, *self.token]
+
+
+def drop(session: Session, thread_id: str) -> None:
+    session.send("DELETE FROM perdure_leases WHERE thread_id = ?", [thread_id])

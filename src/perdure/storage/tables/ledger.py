@@ -219,14 +219,62 @@ def resolve(session: Session, effect_id: str, done: bool, receipt: Any, by: str 
             mark_not_done(session, effect_id, entry.sends, f"Recorded as not done by {person}.")
 
 
-def sent_by(session: Session, thread_id: str, phase: Phase, *, undoing: bool = True) -> list[EffectRecord]:
-    """The entries that this thread was the last to send, latest first. `undoing`: compensations too."""
+def sent_by(
+    session: Session, thread_id: str, phase: Phase, *, compensations: bool = True
+) -> list[EffectRecord]:
+    """List the records that this thread was the last to send, latest first."""
     sql = (
         "SELECT e.* FROM perdure_effect_uses u JOIN perdure_effects e ON e.id = u.effect_id "
         "JOIN perdure_sends s ON s.effect_id = e.id AND s.number = e.sends AND s.thread_id = u.thread_id "
         "WHERE u.thread_id = ? AND e.state = ? AND (? OR e.undoes IS NULL) ORDER BY s.sent_at DESC"
     )
-    return [_record(row) for row in session.rows(sql, [thread_id, phase.value, undoing])]
+    return [_record(row) for row in session.rows(sql, [thread_id, phase.value, compensations])]
+
+
+def of_thread(session: Session, thread_id: str) -> list[Row]:
+    """List the rows that the thread has used, oldest first, each with the `tasks` that called it."""
+    sql = (
+        "SELECT e.*, u.tasks FROM perdure_effect_uses u JOIN perdure_effects e ON e.id = u.effect_id "
+        "WHERE u.thread_id = ? ORDER BY e.created_at"
+    )
+    return session.rows(sql, [thread_id])
+
+
+def sends_of(session: Session, effect_id: str) -> list[Row]:
+    sql = "SELECT grant_id, receipt_json FROM perdure_sends WHERE effect_id = ? ORDER BY number"
+    return session.rows(sql, [effect_id])
+
+
+def sends_under_grants(session: Session, thread_id: str) -> list[tuple[float, str, str, str]]:
+    """List the time, the grant, and the effect's name and key of each approved send by this thread."""
+    sql = (
+        "SELECT s.sent_at, s.grant_id, e.name, e.key FROM perdure_effect_uses u "
+        "JOIN perdure_effects e ON e.id = u.effect_id "
+        "JOIN perdure_sends s ON s.effect_id = e.id AND s.thread_id = u.thread_id "
+        "WHERE u.thread_id = ? AND s.grant_id IS NOT NULL"
+    )
+    return [tuple(row.values()) for row in session.rows(sql, [thread_id])]
+
+
+def delete_positional(session: Session, thread_id: str) -> None:
+    """Delete the thread's records, other than those under a business key."""
+    used = "SELECT effect_id FROM perdure_effect_uses WHERE thread_id = ?"
+    session.execute(f"DELETE FROM perdure_effects WHERE ordinal IS NOT NULL AND id IN ({used})", [thread_id])
+
+
+def old_keys(session: Session, age: float, *, remove: bool) -> int:
+    """Count, or delete, the business keys that no thread holds and none has sent for `age` seconds."""
+    old = (
+        "FROM perdure_effects AS e WHERE ordinal IS NULL AND state <> 'sent' AND created_at < ? "
+        "AND NOT EXISTS (SELECT 1 FROM perdure_effect_uses u WHERE u.effect_id = e.id) "
+        "AND NOT EXISTS (SELECT 1 FROM perdure_sends s WHERE s.effect_id = e.id AND s.sent_at >= ?)"
+    )
+    before = [time.time() - age] * 2
+    return (
+        session.execute(f"DELETE {old}", before)
+        if remove
+        else session.value(f"SELECT count(*) {old}", before)
+    )
 
 
 def typed_arguments(session: Session, effect_id: str) -> dict[str, Any]:

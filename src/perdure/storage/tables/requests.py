@@ -1,8 +1,4 @@
-"""The record of orders: all that can be asked of a thread, other than an answer. `obeying` carries them out.
-
-As with answers, the sender stores an order, signals its id, and decides it. The workflow decides it too.
-Whoever comes first records the verdict under the thread's row lock, and the other reads it.
-"""
+"""`perdure_orders`: requests, which are all that can be asked of a thread other than an answer."""
 
 import time
 from dataclasses import dataclass
@@ -10,19 +6,14 @@ from enum import StrEnum
 from typing import Any
 
 from perdure.core.codec.decoding import decode
-from perdure.core.codec.encoding import fingerprint
-from perdure.core.durations import moment_or_seconds
-from perdure.core.errors import Refused
+from perdure.core.codec.encoding import encode
 from perdure.core.text import brief
-from perdure.core.types.limits import Budget, read_as
-from perdure.core.validation import checked_input, checked_name, checked_value
-from perdure.storage.database import Private, Row, Session
-
-BUSY_POLICIES = ("reject", "enqueue", "interrupt")
+from perdure.core.validation import NewRequest
+from perdure.storage.database import Private, Session
 
 
-class RequestStage(StrEnum):
-    """Of a turn or an update."""
+class UpdateStage(StrEnum):
+    """How far an accepted update has got."""
 
     QUEUED = "queued"
     DEFERRED = "deferred"
@@ -31,29 +22,22 @@ class RequestStage(StrEnum):
     DROPPED = "dropped"
 
 
-class NewRequest:
-    """An order, checked and ready to store. Raises `Refused` if it could not be."""
-
-    def __init__(self, id: str, kind: str, body: dict[str, Any] | None, by: Any) -> None:
-        """With no `body`, it stands for one that was malformed, and is only there to be refused."""
-        self.id, self.kind = id, kind
-        self.by = None if by is None else checked_name("sender's name", by)
-        self.key: str | None
-        self.key, content, checked = (None, None, {}) if body is None else _checked(kind, body)
-        self.body, self.fingerprint = checked_value(kind, checked), fingerprint(content)
-
-
 @dataclass(frozen=True)
 class Request:
+    """A stored request. Its verdict is accepted, repeated, refused, or None until it is decided."""
+
     id: str
     kind: str
     key: str | None
+    """A run's request id, or a callback's name. A second request with the same key is a repeat."""
     encoded: bytes
     fingerprint: str
     sender: str | None
+    sent_at: float
     verdict: str | None
     reason: str | None
     number: int | None
+    """A run's number, or an update's place in line."""
     stage: str | None
 
     @property
@@ -65,91 +49,74 @@ class Request:
         return self.reason if self.verdict == "refused" else None
 
 
-def submit(session: Session, thread_id: str, order: NewRequest) -> None:
+def insert(session: Session, thread_id: str, request: NewRequest) -> None:
     session.put(
         "perdure_orders",
         thread_id=thread_id,
-        id=order.id,
-        kind=order.kind,
-        key=order.key,
-        body=Private(order.body),
-        fingerprint=order.fingerprint,
-        sender=order.by,
+        id=request.id,
+        kind=request.kind,
+        key=request.key,
+        body=Private(request.body),
+        fingerprint=request.fingerprint,
+        sender=request.by,
         sent_at=time.time(),
     )
 
 
-def change(session: Session, thread_id: str, order_id: str, **columns: Any) -> None:
-    values = [
-        Private(brief(value, 1000))
-        if name == "reason"
-        else str(value)
-        if isinstance(value, RequestStage)
-        else value
-        for name, value in columns.items()
-    ]
-    changes = ", ".join(f"{name} = ?" for name in columns)
-    sql = f"UPDATE perdure_orders SET {changes} WHERE thread_id = ? AND id = ?"
-    session.execute(sql, [*values, thread_id, order_id])
+def set_verdict(session: Session, thread_id: str, id: str, verdict: str, reason: str | None = None) -> None:
+    _update(session, thread_id, id, verdict=verdict, reason=Private(reason and brief(reason, 1000)))
 
 
-def select(session: Session, thread_id: str, where: str, *values: Any) -> list[Request]:
-    sql = f"SELECT * FROM perdure_orders WHERE thread_id = ? AND {where} ORDER BY number, sent_at"
-    return [_order(row) for row in session.rows(sql, [thread_id, *values])]
+def set_run(session: Session, thread_id: str, id: str, number: int | None) -> None:
+    """Point a `send` at its run. The run holds the input, so the request's copy is dropped."""
+    _update(session, thread_id, id, number=number, body=Private(encode({})))
 
 
-def find(session: Session, thread_id: str, order_id: str) -> Request | None:
-    return next(iter(select(session, thread_id, "id = ?", order_id)), None)
+def queue_update(session: Session, thread_id: str, id: str) -> None:
+    sql = "SELECT max(number) FROM perdure_orders WHERE thread_id = ? AND kind = 'update'"
+    _update(session, thread_id, id, number=(session.value(sql, [thread_id]) or 0) + 1, stage="queued")
+
+
+def set_stage(session: Session, thread_id: str, id: str, stage: UpdateStage, at: str | None = None) -> None:
+    """Record what a worker did with an update. `at` is the checkpoint that it was applied to."""
+    _update(session, thread_id, id, stage=stage.value, checkpoint_id=at)
+    session.announce(thread_id, of_status=True)
+
+
+def find(session: Session, thread_id: str, id: str) -> Request | None:
+    return next(iter(_select(session, thread_id, "id = ?", id)), None)
 
 
 def accepted(session: Session, thread_id: str, kind: str, key: str) -> Request | None:
-    found = select(session, thread_id, "kind = ? AND key = ? AND verdict = 'accepted'", kind, key)
+    found = _select(session, thread_id, "kind = ? AND key = ? AND verdict = 'accepted'", kind, key)
     return next(iter(found), None)
 
 
-def count_queued(session: Session, thread_id: str, kind: str) -> int:
-    sql = "SELECT count(*) AS n FROM perdure_orders WHERE thread_id = ? AND kind = ? AND stage = 'queued'"
-    return int(session.rows(sql, [thread_id, kind])[0]["n"])
+def decided(session: Session, thread_id: str, *, bodies: bool) -> list[Request]:
+    return _select(session, thread_id, "verdict IS NOT NULL", body="body" if bodies else "NULL")
 
 
-def last_number(session: Session, thread_id: str, kind: str) -> int:
-    sql = "SELECT max(number) AS n FROM perdure_orders WHERE thread_id = ? AND kind = ?"
-    return int(session.rows(sql, [thread_id, kind])[0]["n"] or 0)
+def undecided_cancel(session: Session, thread_id: str) -> Request | None:
+    return next(iter(_select(session, thread_id, "kind = 'cancel' AND verdict IS NULL")), None)
 
 
-def _checked(kind: str, body: dict[str, Any]) -> tuple[str | None, Any, dict[str, Any]]:
-    """The order's key, the part of it that a repeat must match, and its body."""
-    if kind == "send":
-        checked_input(body.get("input"))
-        if (policy := body.get("if_busy") or "reject") not in BUSY_POLICIES:
-            raise Refused(f"if_busy is one of {', '.join(BUSY_POLICIES)}, not {brief(repr(policy), 40)}.")
-        key = body.get("request_id")
-        key = None if key is None else checked_name("request id", key)
-        return key, body.get("input"), {"input": body.get("input"), "if_busy": policy}
-    if kind == "callback":
-        return (
-            checked_name("callback's name", body.get("name")),
-            body.get("value"),
-            {"value": body.get("value")},
-        )
-    if kind == "update":
-        values, message = body.get("values"), body.get("message")
-        if not isinstance(values, dict | None) or not isinstance(message, str | None):
-            raise Refused("An update's values are an object of state fields, and its message is text.")
-        if bool(values) == bool(message):
-            raise Refused("An update takes either values or a message.")
-    elif kind == "budget":
-        agent, limits = body.get("agent"), read_as(Budget, body.get("budget"))._limits()
-        if not limits:
-            raise Refused("Give at least one limit.")
-        body = {"budget": limits, "agent": None if agent is None else checked_name("agent's name", agent)}
-    elif kind == "deadline" and body.get("deadline") is not None:
-        body = {"deadline": moment_or_seconds("The deadline", body["deadline"])}
-    elif not isinstance(body.get("reason"), str | None):
-        raise Refused("A reason must be text.")
-    return None, None, body
+def updates_at(session: Session, thread_id: str, checkpoint: str) -> list[Request]:
+    """List the updates that are still to apply, and those that were applied to this checkpoint."""
+    where = "kind = 'update' AND (stage IN ('queued', 'deferred') OR checkpoint_id = ?)"
+    return _select(session, thread_id, where, checkpoint)
 
 
-def _order(row: Row) -> Request:
-    same = ("id", "kind", "key", "fingerprint", "sender", "verdict", "reason", "number", "stage")
-    return Request(**{name: row[name] for name in same}, encoded=row["body"])
+def has_queued_update(session: Session, thread_id: str) -> bool:
+    return bool(_select(session, thread_id, "kind = 'update' AND stage = 'queued'", body="NULL"))
+
+
+def _update(session: Session, thread_id: str, id: str, **columns: Any) -> None:
+    session.update("perdure_orders", {"thread_id": thread_id, "id": id}, **columns)
+
+
+def _select(session: Session, thread_id: str, where: str, *values: Any, body: str = "body") -> list[Request]:
+    sql = (
+        f"SELECT id, kind, key, {body} AS encoded, fingerprint, sender, sent_at, verdict, reason, number, "
+        f"stage FROM perdure_orders WHERE thread_id = ? AND {where} ORDER BY number, sent_at"
+    )
+    return [Request(**row) for row in session.rows(sql, [thread_id, *values])]

@@ -1,103 +1,40 @@
-"""The thread index: what each thread was asked to do, and how far it is."""
+"""`perdure_threads`, and `perdure_runs`, which lists each thread's workflow runs.
+
+Locking a thread's row orders every change to its lifecycle, interrupts, requests and events.
+"""
 
 import json
 import time
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
-from enum import StrEnum
+from collections.abc import Mapping
 from typing import Any
 
 from perdure.core.codec.decoding import decode
-from perdure.core.codec.encoding import encode
-from perdure.core.codec.secrets import redact
-from perdure.core.errors import Refused, Unknown
-from perdure.core.messages import Execution, is_interrupt
-from perdure.core.text import brief, jsonable, to_json
+from perdure.core.errors import Unknown
+from perdure.core.lifecycle import Blocker, Lifecycle, Stage, Stop
+from perdure.core.messages import Execution
+from perdure.core.text import brief, jsonable
 from perdure.core.types.limits import Timers
 from perdure.core.types.status import ENDED, State
-from perdure.core.validation import Options, StartRequest
-from perdure.storage.database import Private, Row, Session
-from perdure.storage.tables import budgets, catalogue, events, interrupts, journal, labels, untracked
-from perdure.storage.tables import timers as timer_table
+from perdure.core.types.thread import GraphCode, Run, ThreadInfo, ThreadRecord
+from perdure.storage.database import Lazy, Private, Row, Session
+from perdure.storage.tables import labels
 
-
-class Stage(StrEnum):
-    """How far the thread's latest execution has got with starting."""
-
-    REGISTERED = "registered"
-    """Temporal may not know of it yet."""
-    LAUNCHED = "launched"
-    ADMITTED = "admitted"
-    """A worker has taken it on."""
-    REJECTED = "rejected"
-    """A worker refused the input. No node has run, so the id may be used again."""
-
-
-class Stop(StrEnum):
-    PAUSE = "pause"
-    CANCEL = "cancel"
-    INTERRUPT = "interrupt"
-    """End this turn, for the next one's sake."""
-    FAIL = "fail"
-
-
-@dataclass(frozen=True)
-class ThreadRecord:
-    id: str
-    graph: str
-    task_queue: str
-    source: str | None
-    fingerprint: str
-    execution: Execution
-    stage: Stage
-    retried_at: str | None
-    """The checkpoint that the latest retry began from."""
-    state: State
-    reason: str | None
-    created_at: float
-    updated_at: float
-    requester: str | None
-    owner: str | None
-    turn: int
-    stopping: Stop | None
-    stop_reason: str | None
-    obstacle: str | None
-    obstacle_version: str | None
-    version: str | None
-    renames: list[dict[str, str]]
-    compensating: State | None
-    compensated_turn: int | None
-    fork_salt: str | None
-    forked_at: str | None
-    replay_floor: str | None
-
-    @property
-    def is_ending(self) -> bool:
-        return self.stopping not in (None, Stop.PAUSE)
-
-
-_PLAIN = (
-    *("id", "graph", "task_queue", "fingerprint", "retried_at", "reason", "created_at", "updated_at"),
-    *("requester", "turn", "stop_reason", "obstacle", "obstacle_version", "version", "compensated_turn"),
-    *("fork_salt", "forked_at", "replay_floor", "owner"),
+HAS_ENDED = f"state IN ({', '.join(repr(state.value) for state in sorted(ENDED))})"
+_INFO = tuple(ThreadInfo.__annotations__)
+_SELECT = (
+    f"SELECT {', '.join(_INFO)}, turn, graph, requester, execution, version, source_json, renames_json, "
+    "state, reason, stage, retried_at, stopping, stop_reason, obstacle, obstacle_version, compensating, "
+    "compensated_turn, updated_at FROM perdure_threads"
 )
-_COLUMNS = ", ".join(
-    [*_PLAIN, "source_json", "execution", "stage", "state", "stopping", "renames_json", "compensating"]
-)
-_PRIVATE = {"reason", "stop_reason", "obstacle"}
+
+
+def find_lazily(session: Session, thread_id: str, *, lock: bool = False) -> Lazy[ThreadRecord | None]:
+    rows = session.send(f"{_SELECT} WHERE id = ?{session.lock_row if lock else ''}", [thread_id])
+    return lambda: next(map(_record, rows()), None)
 
 
 def find(session: Session, thread_id: str, *, lock: bool = False) -> ThreadRecord | None:
-    """Locking the row orders every change to the thread's state and its questions."""
-    sql = f"SELECT {_COLUMNS} FROM perdure_threads WHERE id = ?{session.lock_row if lock else ''}"
-    row = session.row(sql, [thread_id])
-    return _record(row) if row else None
-
-
-def ask_for(session: Session, thread_id: str, then: Callable[[ThreadRecord], object]) -> None:
-    """As `find`, without waiting."""
-    sql = f"SELECT {_COLUMNS} FROM perdure_threads WHERE id = ?"
-    session.send(sql, [thread_id], lambda rows: [then(_record(row)) for row in rows])
+    return find_lazily(session, thread_id, lock=lock)()
 
 
 def get(session: Session, thread_id: str, *, lock: bool = False) -> ThreadRecord:
@@ -111,7 +48,7 @@ def unknown(thread_id: str) -> Unknown:
 
 
 def live(session: Session, execution: Execution, *, lock: bool = False) -> ThreadRecord | None:
-    """The thread, unless this execution has ended or another has taken its place."""
+    """Return the thread, unless this execution has ended or another has taken its place."""
     thread = find(session, execution.thread, lock=lock)
     return thread if thread and thread.execution == execution and thread.state not in ENDED else None
 
@@ -126,7 +63,7 @@ def newest(
     metadata: Mapping[str, Any] | None = None,
     before: tuple[float, str] | None = None,
 ) -> list[ThreadRecord]:
-    """`before` is the time and the id of the last thread on the page before."""
+    """List threads, newest first. `before` is the time and the id of the last one on the page before."""
     filters = {"state = ?": state and state.value, "graph = ?": graph, "owner = ?": owner}
     where = [condition for condition, value in filters.items() if value is not None]
     values: list[Any] = [value for value in filters.values() if value is not None]
@@ -136,148 +73,69 @@ def newest(
     if before:
         where.append("created_at <= ? AND (created_at < ? OR id > ?)")
         values += [before[0], *before]
-    sql = (
-        f"SELECT {_COLUMNS} FROM perdure_threads WHERE {' AND '.join(where) or 'TRUE'} "
-        "ORDER BY created_at DESC, id LIMIT ?"
-    )
-    return [
-        _record(row) for row in session.rows(sql, [*values, 2**62 if limit is None else min(limit, 2**62)])
-    ]
-
-
-def next_execution(after: int = 0) -> int:
-    """Clock-based, so that it also tells apart threads of one id in different databases."""
-    return max(after + 1, time.time_ns() // 1000)
-
-
-def register(
-    session: Session,
-    request: StartRequest,
-    task_queue: str,
-    execution: int,
-    stage: Stage,
-    *,
-    check: bool = True,
-) -> ThreadRecord:
-    """Create the thread, or return the one that the same request made. Raises `Refused` otherwise."""
-    thread = find(session, request.thread, lock=True)
-    if thread is None or thread.stage is Stage.REJECTED:
-        listing = catalogue.look_up(session, task_queue, request.graph)
-        if listing and check:
-            listing.shape.check(request.graph, request.input)
-        if thread:
-            forget(session, thread.execution)
-        now = time.time()
-        if session.insert(
-            "perdure_threads",
-            id=request.thread,
-            graph=request.graph,
-            task_queue=task_queue,
-            source_json=listing and listing.source,
-            fingerprint=request.fingerprint,
-            options=Private(request.encoded_options),
-            execution=execution,
-            stage=stage.value,
-            state=State.RUNNING.value,
-            created_at=now,
-            updated_at=now,
-            requester=request.by,
-            owner=request.by,
-            timers=Private(request.timers),
-        ):
-            _furnish(session, request)
-        thread = get(session, request.thread)
-    if thread.fingerprint != request.fingerprint:
-        differs = (
-            f"graph {thread.graph!r}" if thread.graph != request.graph else "other input, context or config"
-        )
-        raise Refused(f"Conflict: thread {thread.id!r} already exists, with {differs}. Choose another id.")
-    return thread
-
-
-def _furnish(session: Session, request: StartRequest) -> None:
-    _keep(session, request.thread, "input", request.encoded_input, None)
-    journal.note(session, request.thread, "started", request.thread, f"Graph {request.graph}.", by=request.by)
-    if request.options.config.get("metadata"):
-        labels.attach(session, request.thread, labels.metadata(request.encoded_options))
-    _tell_status(session, get(session, request.thread))
-    if request.budget:
-        budgets.set_limits(session, request.thread, budgets.WHOLE, request.budget)
-    if request.deadline is not None:
-        timer_table.set_deadline(session, request.thread, request.deadline)
-
-
-def forget(session: Session, execution: Execution) -> None:
-    """Remove a thread that no worker has taken on."""
-    session.execute(
-        "DELETE FROM perdure_threads WHERE id = ? AND execution = ? AND stage <> 'admitted'",
-        [execution.thread, execution.number],
-    )
-    session.announce(execution.thread, of_status=True)
-
-
-def mark_launched(session: Session, execution: Execution) -> None:
-    _update(session, execution, "stage = 'launched'", [], only="stage = 'registered'")
-
-
-def admit(session: Session, execution: Execution, retried_at: str | None) -> None:
-    _update(
-        session, execution, "stage = 'admitted', retried_at = ?", [retried_at], only="stage <> 'admitted'"
-    )
-
-
-def reject(session: Session, execution: Execution) -> None:
-    _update(session, execution, "stage = 'rejected'", [])
-
-
-def change(session: Session, execution: Execution, /, **columns: Any) -> None:
-    values = [
-        Private(value and brief(value, 1000))
-        if name in _PRIVATE
-        else str(value)
-        if isinstance(value, StrEnum)
-        else value
-        for name, value in columns.items()
-    ]
-    _update(session, execution, ", ".join(f"{name} = ?" for name in columns), values)
-    if "state" in columns:
-        _tell_status(session, get(session, execution.thread))
-
-
-def _tell_status(session: Session, thread: ThreadRecord) -> None:
-    asked = [] if thread.state in (*ENDED, State.RUNNING) else interrupts.unanswered(session, thread.id)
-    status: dict[str, Any] = {"state": thread.state.value, "reason": thread.reason, "turn": thread.turn}
-    status["questions"] = [each.id for each in asked if is_interrupt(each.id)]
-    if (told := events.latest(session, thread.id, events.STATUS)) is None or told.data != status:
-        events.add(session, thread.id, events.STATUS, **status)
-
-
-def set_state(session: Session, execution: Execution, state: State, reason: str | None = None) -> None:
-    change(session, execution, state=state, reason=reason)
-
-
-def wake(session: Session, thread: ThreadRecord) -> None:
-    """One of its questions has been answered. A pause or an obstacle still holds it."""
-    if not thread.stopping and not thread.obstacle:
-        set_state(session, thread.execution, State.RUNNING)
-
-
-def stop(session: Session, thread: ThreadRecord, how: Stop, reason: str) -> None:
-    """It counts as running until a worker has stopped it, unless it is at rest and need only stay so."""
-    if how is Stop.PAUSE and thread.state is not State.RUNNING:
-        state, shown = State.PAUSED, reason
-    else:
-        state, shown = State.RUNNING, f"Stopping. {reason}"
-    change(session, thread.execution, stopping=how, stop_reason=reason, state=state, reason=shown)
+    sql = f"{_SELECT} WHERE {' AND '.join(where) or 'TRUE'} ORDER BY created_at DESC, id LIMIT ?"
+    return list(map(_record, session.rows(sql, [*values, 2**62 if limit is None else min(limit, 2**62)])))
 
 
 def blocked_by_other_version(session: Session, task_queue: str, graph: str, version: str | None) -> list[str]:
-    """Threads that some other version of the graph has blocked."""
-    sql = (
-        "SELECT id FROM perdure_threads WHERE state = 'blocked' "
-        "AND task_queue = ? AND graph = ? AND obstacle_version <> ?"
+    where = "state = 'blocked' AND task_queue = ? AND graph = ? AND obstacle_version <> ?"
+    return _ids(session, where, task_queue, graph, version or "?")
+
+
+def being_stopped(session: Session) -> set[str]:
+    return set(_ids(session, "stopping IS NOT NULL AND state = 'running'"))
+
+
+def ended_before(session: Session, task_queue: str, moment: float) -> list[str]:
+    where = f"{HAS_ENDED} AND task_queue = ? AND updated_at < ? ORDER BY updated_at"
+    return _ids(session, where, task_queue, moment)
+
+
+def stop_and_request_count(session: Session, thread_id: str) -> Lazy[tuple[bool, int]]:
+    """Read whether the thread has been asked to stop, and how many requests it has accepted."""
+    accepted = "SELECT count(*) FROM perdure_orders WHERE thread_id = t.id AND verdict = 'accepted'"
+    rows = session.send(
+        f"SELECT stopping, ({accepted}) AS n FROM perdure_threads t WHERE id = ?", [thread_id]
     )
-    return [row["id"] for row in session.rows(sql, [task_queue, graph, version or "?"])]
+    return lambda: (rows()[0]["stopping"] is not None, rows()[0]["n"])
+
+
+def read_timers(session: Session, thread_id: str) -> Timers | None:
+    stored = session.value("SELECT timers FROM perdure_threads WHERE id = ?", [thread_id])
+    return Timers(**decode(stored)) if stored else None
+
+
+def read_metadata(session: Session, thread_id: str) -> dict[str, Any]:
+    """Return the metadata of the thread's config. Without labels it has none, and no options are read."""
+    labelled = "EXISTS (SELECT 1 FROM perdure_labels WHERE thread_id = t.id)"
+    options = session.value(f"SELECT options FROM perdure_threads t WHERE id = ? AND {labelled}", [thread_id])
+    return labels.metadata(options) if options else {}
+
+
+def insert(session: Session, thread: ThreadRecord, options: bytes, timers: bytes | None) -> bool:
+    """Create the thread's row. False if another transaction has just created one with its id."""
+    columns = vars(thread.info) | _progress_columns(thread) | _code_columns(thread.code)
+    return bool(
+        session.insert("perdure_threads", **columns, options=Private(options), timers=Private(timers))
+    )
+
+
+def save_lifecycle(session: Session, thread: ThreadRecord) -> None:
+    """Write the lifecycle, the execution and the current run. Only `threads.transitions` calls this."""
+    session.update("perdure_threads", {"id": thread.id}, **_progress_columns(thread))
+
+
+def save_code(session: Session, thread_id: str, code: GraphCode) -> None:
+    session.update("perdure_threads", {"id": thread_id}, **_code_columns(code), updated_at=time.time())
+
+
+def set_replay_floor(session: Session, thread_id: str, checkpoint: str) -> None:
+    session.update("perdure_threads", {"id": thread_id}, replay_floor=checkpoint)
+
+
+def delete(session: Session, thread_id: str) -> None:
+    session.execute("DELETE FROM perdure_threads WHERE id = ?", [thread_id])
+    session.announce(thread_id, of_status=True)
 
 
 def note_workflow_run(session: Session, thread_id: str, run_id: str) -> None:
@@ -285,129 +143,53 @@ def note_workflow_run(session: Session, thread_id: str, run_id: str) -> None:
 
 
 def workflow_runs(session: Session, thread_id: str) -> set[str]:
+    rows = session.rows("SELECT run_id FROM perdure_runs WHERE thread_id = ?", [thread_id])
+    return {row["run_id"] for row in rows}
+
+
+def _ids(session: Session, where: str, *values: Any) -> list[str]:
+    return [row["id"] for row in session.rows(f"SELECT id FROM perdure_threads WHERE {where}", values)]
+
+
+def _code_columns(code: GraphCode) -> Row:
+    return {"version": code.version, "source_json": code.source, "renames_json": json.dumps(code.renames)}
+
+
+def _progress_columns(thread: ThreadRecord) -> Row:
+    life, run = thread.lifecycle, thread.run
+    obstacle, obstacle_version = life.blocker or (None, None)
+    texts = {"reason": life.reason, "stop_reason": life.stop_reason, "obstacle": obstacle}
+    enums = {name: getattr(life, name) for name in ("state", "stage", "stopping", "compensating")}
     return {
-        row["run_id"]
-        for row in session.rows("SELECT run_id FROM perdure_runs WHERE thread_id = ?", [thread_id])
+        **{name: Private(text and brief(text, 1000)) for name, text in texts.items()},
+        **{name: member and member.value for name, member in enums.items()},
+        "obstacle_version": obstacle_version,
+        "retried_at": life.admitted_at,
+        "compensated_turn": run.number if life.is_compensated else None,
+        "execution": thread.execution.number,
+        "turn": run.number,
+        "graph": run.graph,
+        "requester": run.requester,
+        "updated_at": thread.updated_at,
     }
-
-
-def being_stopped(session: Session) -> set[str]:
-    sql = "SELECT id FROM perdure_threads WHERE stopping IS NOT NULL AND state = 'running'"
-    return {row["id"] for row in session.rows(sql)}
-
-
-def attend(session: Session, thread_id: str, then: Callable[[bool, int], object]) -> None:
-    """Tell `then` whether the thread has been told to stop, and how many orders it has accepted."""
-    orders = "SELECT count(*) FROM perdure_orders WHERE thread_id = t.id AND verdict = 'accepted'"
-    session.send(
-        f"SELECT stopping, ({orders}) AS orders FROM perdure_threads t WHERE id = ?",
-        [thread_id],
-        lambda rows: then(rows[0]["stopping"] is not None, rows[0]["orders"]),
-    )
-
-
-def end(session: Session, execution: Execution, state: State, reason: str | None) -> None:
-    if live(session, execution, lock=True):
-        cleared = dict.fromkeys(["stopping", "stop_reason", "obstacle", "obstacle_version"])
-        change(session, execution, state=state, reason=reason, **cleared)
-        untracked.drop(session, execution.thread)
-        session.send("DELETE FROM perdure_leases WHERE thread_id = ?", [execution.thread])
-        if state is State.COMPLETED:
-            interrupts.close_all_but(session, execution.thread, ())
-
-
-def reopen(session: Session, thread_id: str, execution: int, stage: Stage = Stage.REGISTERED) -> ThreadRecord:
-    """Give a failed or cancelled thread a new execution."""
-    thread = get(session, thread_id, lock=True)
-    if thread.execution.number != execution:
-        if thread.state not in (State.FAILED, State.CANCELLED):
-            raise Refused(
-                f"Thread {thread_id!r} is {thread.state}. Only a failed or cancelled one can be retried."
-            )
-        if thread.compensated_turn == thread.turn and not thread.compensating:
-            raise Refused(
-                f"Thread {thread_id!r} has been compensated, so its checkpoint relies on what is now undone. "
-                "Send it a new turn, or start another thread."
-            )
-        change(session, thread.execution, execution=execution, stage=stage, state=State.RUNNING, reason=None)
-        drop_value(session, thread_id, "error")
-    return get(session, thread_id)
-
-
-def drop_value(session: Session, thread_id: str, name: str) -> None:
-    session.send("DELETE FROM perdure_values WHERE thread_id = ? AND name = ?", [thread_id, name])
-
-
-def read_timers(session: Session, thread_id: str) -> Timers | None:
-    stored = session.rows("SELECT timers FROM perdure_threads WHERE id = ?", [thread_id])[0]["timers"]
-    return Timers(**decode(stored)) if stored else None
-
-
-def read_options(session: Session, thread_id: str) -> Options:
-    context, config = decode(
-        session.rows("SELECT options FROM perdure_threads WHERE id = ?", [thread_id])[0]["options"]
-    )
-    return Options(context, config)
-
-
-def read_metadata(session: Session, thread_id: str) -> dict[str, Any]:
-    """A thread without labels has none, so its options, which may be large, need not be read."""
-    sql = (
-        "SELECT options FROM perdure_threads t WHERE id = ? "
-        "AND EXISTS (SELECT 1 FROM perdure_labels WHERE thread_id = t.id)"
-    )
-    row = session.row(sql, [thread_id])
-    return labels.metadata(row["options"]) if row else {}
-
-
-def read_value(session: Session, thread_id: str, name: str) -> Any:
-    """The thread's "input" or "result", with its Python types."""
-    sql = "SELECT value FROM perdure_values WHERE thread_id = ? AND name = ?"
-    return decode(session.rows(sql, [thread_id, name])[0]["value"])
-
-
-def read_json(session: Session, thread_id: str, name: str) -> Any:
-    """The thread's "result" or "error" as JSON data, or None."""
-    row = session.row(
-        "SELECT value_json FROM perdure_values WHERE thread_id = ? AND name = ?", [thread_id, name]
-    )
-    return json.loads(row["value_json"]) if row else None
-
-
-def keep_result(session: Session, thread_id: str, result: Any) -> None:
-    drop_value(session, thread_id, "result")  # a thread can be paused, and edited, on its last step
-    _keep(session, thread_id, "result", encode(result), to_json(result))
-
-
-def keep_error(session: Session, thread_id: str, error: str) -> None:
-    """Of several errors in one step, the first is kept."""
-    _keep(session, thread_id, "error", None, to_json(redact(error)))
-
-
-def _keep(session: Session, thread_id: str, name: str, value: bytes | None, as_json: str | None) -> None:
-    session.send(
-        "INSERT INTO perdure_values VALUES (?, ?, ?, ?) ON CONFLICT DO NOTHING",
-        [thread_id, name, Private(value), Private(as_json)],
-    )
-
-
-def _update(
-    session: Session, execution: Execution, changes: str, values: list[Any], only: str = "TRUE"
-) -> None:
-    session.send(
-        f"UPDATE perdure_threads SET {changes}, updated_at = ? WHERE id = ? AND execution = ? AND {only}",
-        [*values, time.time(), execution.thread, execution.number],
-    )
 
 
 def _record(row: Row) -> ThreadRecord:
     return ThreadRecord(
-        **{name: row[name] for name in _PLAIN},
-        source=row["source_json"],
-        execution=Execution(thread=row["id"], number=row["execution"]),
-        stage=Stage(row["stage"]),
-        state=State(row["state"]),
-        stopping=row["stopping"] and Stop(row["stopping"]),
-        renames=json.loads(row["renames_json"]),
-        compensating=row["compensating"] and State(row["compensating"]),
+        ThreadInfo(*(row[name] for name in _INFO)),
+        Run(row["turn"], row["graph"], row["requester"]),
+        Execution(thread=row["id"], number=row["execution"]),
+        Lifecycle(
+            state=State(row["state"]),
+            reason=row["reason"],
+            stage=Stage(row["stage"]),
+            admitted_at=row["retried_at"],
+            stopping=row["stopping"] and Stop(row["stopping"]),
+            stop_reason=row["stop_reason"],
+            blocker=Blocker(row["obstacle"], row["obstacle_version"]) if row["obstacle"] else None,
+            compensating=row["compensating"] and State(row["compensating"]),
+            is_compensated=row["compensated_turn"] == row["turn"],
+        ),
+        GraphCode(row["version"], row["source_json"], json.loads(row["renames_json"])),
+        row["updated_at"],
     )

@@ -33,19 +33,19 @@ class Timer:
     detail: Any = None
 
 
-def add(session: Session, thread_id: str, alarm: Timer, *, is_local: bool = False) -> None:
+def add(session: Session, thread_id: str, timer: Timer, *, is_local: bool = False) -> None:
     session.put(
         "perdure_alarms",
         thread_id=thread_id,
-        question_id=alarm.interrupt_id,
-        kind=alarm.kind.value,
-        due_at=alarm.due_at,
-        detail=Private(encode(alarm.detail)),
+        question_id=timer.interrupt_id,
+        kind=timer.kind.value,
+        due_at=timer.due_at,
+        detail=Private(encode(timer.detail)),
         is_local=int(is_local),
     )
 
 
-def for_interrupt(question_id: str, timers: Timers, now: float) -> list[Timer]:
+def for_interrupt(interrupt_id: str, timers: Timers, now: float) -> list[Timer]:
     set_for: list[tuple[TimerKind, Any, Any]] = [
         *((TimerKind.REMIND, after, None) for after in vars(timers)["remind"]),
         (TimerKind.REMIND_AGAIN, timers.remind_every, timers.remind_every),
@@ -53,7 +53,7 @@ def for_interrupt(question_id: str, timers: Timers, now: float) -> list[Timer]:
         (TimerKind.EXPIRE, timers.expire_after, [timers.on_expiry, timers.default]),
     ]
     return [
-        Timer(question_id, bell, now + after, detail) for bell, after, detail in set_for if after is not None
+        Timer(interrupt_id, kind, now + after, detail) for kind, after, detail in set_for if after is not None
     ]
 
 
@@ -78,10 +78,10 @@ def move_to_temporals_clock(session: Session, thread_id: str, lead: float) -> No
     session.execute(sql, [lead, thread_id])
 
 
-def clear(session: Session, thread_id: str, question_id: str, bell: TimerKind | None = None) -> None:
-    only, values = (" AND kind = ?", [bell.value]) if bell else ("", [])
+def clear(session: Session, thread_id: str, interrupt_id: str, kind: TimerKind | None = None) -> None:
+    only, values = (" AND kind = ?", [kind.value]) if kind else ("", [])
     sql = f"DELETE FROM perdure_alarms WHERE thread_id = ? AND question_id = ?{only}"
-    session.execute(sql, [thread_id, question_id, *values])
+    session.execute(sql, [thread_id, interrupt_id, *values])
 
 
 def clear_all(session: Session, thread_id: str) -> None:

@@ -1,0 +1,104 @@
+"""Starting a thread, retrying it and forking it: commit it to the database, then launch its workflow."""
+
+import uuid
+from collections.abc import Mapping
+from typing import Any
+
+from perdure.control import launch, reconciler, waits
+from perdure.control.backend import Backend
+from perdure.core.errors import PerdureError, Refused
+from perdure.core.lifecycle import Stage
+from perdure.core.text import brief
+from perdure.core.types.status import ENDED, Effect
+from perdure.core.types.thread import ThreadRecord
+from perdure.core.validation import StartRequest
+from perdure.storage.database import Session
+from perdure.storage.langgraph import records
+from perdure.storage.tables import catalogue, threads
+from perdure.threads import runs
+from perdure.threads.forks import Fork
+from perdure.threads.history import Timeline
+
+
+async def start(backend: Backend, request: StartRequest) -> None:
+    """Start the thread, unless the same request has. If it cannot start, nothing of it is left."""
+    queue, number = backend.settings.task_queue, runs.next_execution()
+    await backend.temporal()
+
+    def register(session: Session) -> tuple[bool, ThreadRecord]:
+        existed = threads.find(session, request.thread) is not None
+        return existed, runs.register(session, request, queue, number, Stage.REGISTERED)
+
+    existed, thread = await backend.database.write(register)
+    is_new = thread.execution.number == number
+    try:
+        if thread.lifecycle.needs_launch:
+            await launch.start(backend, thread, replace=existed)
+        if is_new:
+            await _await_admission(backend, thread, request.input)
+    except PerdureError:
+        if is_new:
+            await backend.database.write(lambda session: runs.unregister(session, thread.execution))
+        raise
+
+
+async def retry(backend: Backend, thread_id: str) -> None:
+    before = await backend.thread(thread_id)
+    await backend.temporal()
+    before = await reconciler.reconcile(backend, before, trust_absence=True)
+    number = runs.next_execution(after=before.execution.number)
+    thread = await backend.database.write(lambda session: runs.retry(session, thread_id, number))
+    await reconciler.launch_or_fail(backend, thread)
+
+
+async def fork(
+    backend: Backend,
+    source_id: str,
+    checkpoint: str | int | None,
+    id: str | None,
+    values: Mapping[str, Any] | None,
+    effects: str | None,
+    by: str | None,
+) -> str:
+    """Start a thread from the source's checkpoint, and return its id."""
+    await backend.temporal()
+    if effects not in (None, "reuse", "anew"):
+        raise Refused(f'effects is "reuse" or "anew", not {brief(repr(effects), 40)}.')
+    wanted, number = await _fork_at(backend, source_id, checkpoint), runs.next_execution()
+    id = uuid.uuid4().hex if id is None else id
+    thread, existed = await backend.database.write(
+        lambda s: wanted.create(s, id, number, values, effects, by)
+    )
+    if thread.lifecycle.needs_launch:
+        await reconciler.launch_or_fail(backend, thread, replace=existed)
+    return thread.id
+
+
+async def effects_ahead(backend: Backend, thread_id: str, checkpoint: str | int | None) -> list[Effect]:
+    """List the effects that a fork from this checkpoint would come to again."""
+    return await backend.database.read((await _fork_at(backend, thread_id, checkpoint)).effects_ahead)
+
+
+async def timeline(backend: Backend, thread_id: str) -> Timeline:
+    return await backend.database.read(lambda s: Timeline(records.read(s, threads.get(s, thread_id).id)))
+
+
+async def _fork_at(backend: Backend, thread_id: str, checkpoint: str | int | None) -> Fork:
+    past = await timeline(backend, thread_id)
+    return Fork(thread_id, past.checkpoints, past.named(checkpoint))
+
+
+async def _await_admission(backend: Backend, thread: ThreadRecord, input: Any) -> None:
+    """If the graph's schemas have rules of their own and a worker is up, wait for it to apply them."""
+
+    def once_checked(session: Session) -> ThreadRecord | None:
+        now = threads.get(session, thread.id)
+        return now if now.lifecycle.stage is Stage.ADMITTED or now.state in ENDED else None
+
+    queue, graph = thread.info.task_queue, thread.run.graph
+    listing = await backend.database.read(lambda session: catalogue.look_up(session, queue, graph))
+    if listing and not listing.shape.is_enough_for(input) and await backend.is_served(queue, graph):
+        checked = await waits.briefly(backend, thread.id, once_checked, waits.WORKER_SECONDS)
+        if checked and checked.lifecycle.stage is not Stage.ADMITTED:
+            await launch.await_close(backend, thread.id)
+            raise Refused(checked.lifecycle.reason or "A worker turned the thread down.")

@@ -1,0 +1,80 @@
+"""SQL on LangGraph's checkpoint tables that its saver does not offer: copying, trimming and deleting."""
+
+import json
+from collections.abc import Collection
+
+from perdure.storage.database import Session
+
+
+def copy(session: Session, source_id: str, fork_id: str, until: str, open_steps: Collection[str]) -> None:
+    """Copy a thread's checkpoints up to `until`, without the task writes of those in `open_steps`."""
+    for table in ("checkpoints", session.writes_table):
+        _copy(session, table, source_id, fork_id, "checkpoint_id <= ?", until)
+    for checkpoint in open_steps:
+        sql = f"DELETE FROM {session.writes_table} WHERE thread_id = ? AND checkpoint_id = ?"
+        session.execute(sql, [fork_id, checkpoint])
+    if session.has_table("checkpoint_blobs"):
+        _copy(session, "checkpoint_blobs", source_id, fork_id, "channel <> ?", "")
+        _drop_unused_blobs(session, fork_id)
+
+
+def delete(session: Session, thread_id: str) -> None:
+    for table in ("checkpoints", session.writes_table, "checkpoint_blobs"):
+        if session.has_table(table):
+            session.execute(f"DELETE FROM {table} WHERE thread_id = ?", [thread_id])
+
+
+def namespaces_after(session: Session, thread_id: str, checkpoint: str) -> list[str]:
+    sql = "SELECT DISTINCT checkpoint_ns FROM checkpoints WHERE thread_id = ? AND checkpoint_id > ?"
+    return [row["checkpoint_ns"] for row in session.rows(sql, [thread_id, checkpoint])]
+
+
+def trim(session: Session, thread_id: str, *, remove: bool) -> tuple[int, str]:
+    """Drop the checkpoints that the latest state does not need. Return how many, and the latest one's id.
+
+    A DeltaChannel's value is its last snapshot and the writes since, so that stretch is kept. Of a thread
+    that can be retried, so is all that its unfinished step made.
+    """
+    if not session.has_table("checkpoints"):
+        return 0, ""
+    lines: dict[str, list[tuple[str, dict[str, list[int]]]]] = {}
+    sql = (
+        "SELECT checkpoint_ns, checkpoint_id, metadata FROM checkpoints "
+        "WHERE thread_id = ? ORDER BY checkpoint_id DESC"
+    )
+    for row in session.rows(sql, [thread_id]):
+        metadata = row["metadata"] if isinstance(row["metadata"], dict) else json.loads(row["metadata"])
+        counters = metadata.get("counters_since_delta_snapshot") or {}
+        lines.setdefault(row["checkpoint_ns"], []).append((row["checkpoint_id"], counters))
+    top, dropped = lines.get("", [("", {})])[0][0], 0
+    for namespace, line in lines.items():
+        is_spent = ":" in namespace and line[0][0] < top  # the subgraph of one finished task
+        keep = 0 if is_spent else 1 + max((steps for _, steps in line[0][1].values()), default=0)
+        dropped += len(line[keep:])
+        if remove and line[keep:]:
+            for table in ("checkpoints", session.writes_table):
+                where = "WHERE thread_id = ? AND checkpoint_ns = ? AND checkpoint_id <= ?"
+                session.execute(f"DELETE FROM {table} {where}", [thread_id, namespace, line[keep][0]])
+    if remove and dropped and session.has_table("checkpoint_blobs"):
+        _drop_unused_blobs(session, thread_id)
+    return dropped, top
+
+
+def _copy(session: Session, table: str, source_id: str, fork_id: str, where: str, value: str) -> None:
+    if sample := session.row(f"SELECT * FROM {table} WHERE thread_id = ? LIMIT 1", [source_id]):
+        columns = ", ".join(name for name in sample if name != "thread_id")
+        session.execute(
+            f"INSERT INTO {table} (thread_id, {columns}) "
+            f"SELECT ?, {columns} FROM {table} WHERE thread_id = ? AND {where}",
+            [fork_id, source_id, value],
+        )
+
+
+def _drop_unused_blobs(session: Session, thread_id: str) -> None:
+    """The PostgreSQL saver keeps channels' values apart from the checkpoints that share them."""
+    session.execute(
+        "DELETE FROM checkpoint_blobs b WHERE thread_id = ? AND NOT EXISTS (SELECT 1 FROM checkpoints c "
+        "WHERE c.thread_id = b.thread_id AND c.checkpoint_ns = b.checkpoint_ns "
+        "AND c.checkpoint -> 'channel_versions' ->> b.channel = b.version)",
+        [thread_id],
+    )

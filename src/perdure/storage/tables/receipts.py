@@ -1,0 +1,52 @@
+"""The effect records that a fork copies from its source, so that its calls reuse their receipts."""
+
+import time
+from collections.abc import Sequence
+
+from perdure.core.codec.digest import digest
+from perdure.storage.database import Private, Session
+from perdure.storage.tables import ledger
+from perdure.storage.tables.ledger import EffectRecord
+
+_UNCLAIMED = "inherited by "
+"""With the fork's id, the `place` of a copy that no call has taken yet."""
+
+
+def copy(session: Session, source_id: str, fork_id: str, effect_ids: Sequence[str]) -> None:
+    """Copy effect records to a fork. It did not send them, so it never compensates them."""
+    for effect_id in effect_ids:
+        row = session.rows("SELECT * FROM perdure_effects WHERE id = ?", [effect_id])[0]
+        id = digest(fork_id, effect_id)
+        row |= {"id": id, "place": _UNCLAIMED + fork_id, "sends": 0, "tool_call": None}
+        row |= {
+            "note": f"Done by thread {source_id}, whose receipt this fork reuses.",
+            "created_at": time.time(),
+        }
+        private = ("arguments", "arguments_json", "note", "receipt", "receipt_json")
+        session.put("perdure_effects", **row | {name: Private(row[name]) for name in private})
+        ledger.use(session, fork_id, id, "")
+
+
+def take_copy(
+    session: Session,
+    thread_id: str,
+    name: str,
+    fingerprint: str,
+    place: str,
+    ordinal: int,
+    node: str,
+    tasks: str,
+) -> list[EffectRecord]:
+    """Give a call the copy with its arguments, or else one from the same node, which will conflict."""
+    sql = (
+        "SELECT id FROM perdure_effects WHERE name = ? AND (place = ? AND ordinal = ? "
+        "OR place = ? AND (fingerprint = ? OR node = ?)) ORDER BY place <> ?, fingerprint <> ?, created_at"
+    )
+    id = session.value(
+        sql, [name, place, ordinal, _UNCLAIMED + thread_id, fingerprint, node, place, fingerprint]
+    )
+    if id is None:
+        return []
+    session.update("perdure_effects", {"id": id}, place=place, ordinal=ordinal)
+    session.update("perdure_effect_uses", {"effect_id": id}, tasks=tasks)
+    return [record for record in [ledger.find(session, id)] if record]
