@@ -11,6 +11,7 @@ import time
 
 from perdure.core.settings import Settings
 from perdure.core.task_exits import Abort
+from perdure.replay.api import replay_thread
 from perdure.sdk.embedded import serving
 from perdure.tasks.crash_points import Point
 from perdure.workflows import PerdureThread
@@ -62,7 +63,8 @@ async def experiment(connect, graph, later, *, crash=False, workflow=PerdureThre
             await thread.retry()
         await thread.result()
         plain, executed = [
-            await thread._travel.replay(later, each, workflow=workflow) for each in (False, True)
+            await replay_thread(thread._backend, thread.id, later, each, workflow=workflow)
+            for each in (False, True)
         ]
     nodes = [
         e

@@ -22,7 +22,7 @@ from perdure.storage.schema import scripts
 from perdure.storage.tables.agui_runs import Run
 from perdure.storage.tables.answers import VerdictKind
 from perdure.storage.tables.ledger import Phase
-from perdure.storage.tables.requests import RequestStage as RequestStage
+from perdure.storage.tables.requests import UpdateStage
 from perdure.storage.tables.timers import TimerKind
 from perdure.tasks.crash_points import Point
 from tests.compat.pinned import fields_of, losses, pinned
@@ -33,7 +33,7 @@ MODELS = {"AG-UI run": Run, "export": Record, "input shape": Shape, "target": Ta
 ENUMS = {
     "crash point": Point,
     "effect state": Phase,
-    "request stage": RequestStage,
+    "request stage": UpdateStage,
     "stopping": Stop,
     "thread stage": Stage,
     "thread state": perdure.State,
@@ -87,7 +87,7 @@ async def started(home):
         await worker.start(context={"a": 1}, config={"metadata": {"team": "red"}}, timers=timers)
         return hexed(
             worker.sql("SELECT fingerprint, options, timers FROM perdure_threads")
-            + worker.sql("SELECT name, value FROM perdure_values")
+            + worker.sql("SELECT 'input' AS name, input AS value FROM perdure_thread_runs")
         )
 
 
@@ -105,7 +105,11 @@ async def requested(home):
         later = {"id": "undo", "execution": EXECUTION | {"number": 2}, "task_queue": "perdure"}
         await worker.call("perdure.register", later | {"body": '{"compensate": {}}'})
         columns = "kind, key, body, fingerprint, verdict"
-        return hexed(worker.sql(f"SELECT {columns} FROM perdure_orders ORDER BY rowid"))
+        rows = hexed(worker.sql(f"SELECT {columns} FROM perdure_orders ORDER BY rowid"))
+        [run] = hexed(worker.sql("SELECT input FROM perdure_thread_runs WHERE number = 2"))
+    # From schema 7 the run holds a send's input. These are the bytes that the release had around it.
+    send = "82a5696e707574" + run["input"] + "a769665f62757379a7656e7175657565"
+    return [row | {"body": send} if row["kind"] == "send" else row for row in rows]
 
 
 async def test_each_kind_of_request_is_stored_and_decided_as_released(tmp_path):

@@ -25,13 +25,12 @@ from langgraph.checkpoint.base import empty_checkpoint
 
 from perdure import Absent, Done, NotDone
 from perdure.core.codec.decoding import decode
-from perdure.core.lifecycle import Stage
+from perdure.core.lifecycle import Stage, Trigger
 from perdure.core.messages import Execution
 from perdure.core.settings import Settings
 from perdure.core.task_exits import LeaseLost, TaskExit
 from perdure.core.types.declaration import Declaration
 from perdure.core.types.rules import Rules
-from perdure.core.types.status import State
 from perdure.core.validation import StartRequest
 from perdure.effects.call import Call
 from perdure.engine.attempt import Stepper
@@ -42,7 +41,7 @@ from perdure.storage.tables import events, ledger, threads
 from perdure.storage.tables.leases import WHOLE, Lease, Token
 from perdure.tasks.context import Attempt, Scope
 from perdure.tasks.meter import Meter
-from perdure.threads import runs
+from perdure.threads import runs, transitions
 from perdure.threads.authorizer import AuthorizerCaller
 from tests.support.graphs import node
 from tests.support.shell import eventually
@@ -90,7 +89,7 @@ def test_a_stale_attempt_can_write_no_checkpoint_or_store_item(database):
     thread = new_thread(database)
     stale, _ = claim(database, thread, (1, 5, 1)), claim(database, thread, (1, 5, 2))
     saver, config = (
-        Checkpoints(database, stale.write),
+        Checkpoints(database).behind(stale.write),
         {"configurable": {"thread_id": thread.id, "checkpoint_ns": ""}},
     )
     for write in (
@@ -131,7 +130,7 @@ def test_a_worker_frozen_inside_a_transaction_does_not_block_its_successor(datab
     frozen.send_signal(signal.SIGCONT)
     assert frozen.wait() == 1
     assert "LeaseLost" in frozen.log.read_text()
-    assert database.read_sync(lambda session: threads.get(session, thread.id)).reason is None
+    assert database.read_sync(lambda session: threads.get(session, thread.id)).lifecycle.reason is None
 
 
 class World(RuleBasedStateMachine):
@@ -252,7 +251,7 @@ class World(RuleBasedStateMachine):
     def thread_ends(self, really):
         if not really:
             execution = Execution(thread=self.threads[0].id, number=1)
-            self.database.write_sync(lambda session: threads.end(session, execution, State.CANCELLED, None))
+            self.database.write_sync(lambda session: transitions.apply(session, execution, Trigger.CANCELLED))
             self.ended.add(execution.thread)
 
     def note_doubts(self):

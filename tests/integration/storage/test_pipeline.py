@@ -51,10 +51,10 @@ def test_large_values_pass_both_ways_at_once(database):
 
     def change(session):
         for n in range(4):
-            session.send("INSERT INTO t VALUES (?, ?) RETURNING data", [n, data], echoed.extend)
+            echoed.append(session.send("INSERT INTO t VALUES (?, ?) RETURNING data", [n, data]))
 
     database.write_sync(change)
-    assert echoed == [{"data": data}] * 4
+    assert [rows() for rows in echoed] == [[{"data": data}]] * 4
 
 
 def test_a_prepared_statement_outlives_a_migration(database):
