@@ -23,6 +23,8 @@ class Progress:
     node: str
     task: str = ""
     detail: Any = None
+    seconds: float | None = None
+    """How long the task ran. Set on every progress that ends a task."""
 
 
 Observer = Callable[[Progress], None]

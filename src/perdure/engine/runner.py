@@ -81,16 +81,17 @@ class TaskRunner:
         try:
             ending = self._ending(task, await self.loop.run(task))
         except BaseException:
-            self._tell(Happened.CUT_SHORT, task)
+            self._tell(Happened.CUT_SHORT, task, time.monotonic() - began)
             raise
+        seconds = time.monotonic() - began
         if not pregel.is_entry_task(task):
-            STEP_SECONDS.labels(self.changes.attempt.thread.run.graph, node).observe(time.monotonic() - began)
+            STEP_SECONDS.labels(self.changes.attempt.thread.run.graph, node).observe(seconds)
         if not ending.error and not ending.wait:
             self._void_outdated_grants(task)
         stopped = (
             Happened.STOPPED if ending.asks else Happened.CUT_SHORT if ending.wait else Happened.FINISHED
         )
-        self._tell(Happened.FAILED if ending.error else stopped, task)
+        self._tell(Happened.FAILED if ending.error else stopped, task, seconds)
         return dataclasses.replace(ending, asks=self._published(ending.asks))
 
     def _still_unanswered(self, task: PregelTask) -> list[NewInterrupt]:
@@ -170,6 +171,7 @@ class TaskRunner:
             for ask in asks
         ]
 
-    def _tell(self, what: Happened, task: PregelTask) -> None:
+    def _tell(self, what: Happened, task: PregelTask, seconds: float | None = None) -> None:
         if not pregel.is_entry_task(task):
-            self.observe(Progress(self.changes.attempt.thread.id, what, self.loop.name_of(task), task.id))
+            thread_id, node = self.changes.attempt.thread.id, self.loop.name_of(task)
+            self.observe(Progress(thread_id, what, node, task.id, seconds=seconds))

@@ -1,6 +1,7 @@
 """The visits that run no node: bringing a thread to a stop, and compensating its effects."""
 
 import asyncio
+import time
 
 from perdure.core.lifecycle import Stop, Trigger
 from perdure.core.messages import Kind, Outcome, Work
@@ -36,10 +37,10 @@ async def compensate(
     able, _ = await attempt.awrite(lambda session: to_undo(session, attempt))
     if able and work and work.task == able[0].id:
         observe(Progress(thread.id, Happened.STARTED, work.node, able[0].id))
+        began = time.monotonic()
         ending = await _undo(attempt, able[0], work.node, changes)
-        observe(
-            Progress(thread.id, Happened.CUT_SHORT if ending else Happened.FINISHED, work.node, able[0].id)
-        )
+        what = Happened.CUT_SHORT if ending else Happened.FINISHED
+        observe(Progress(thread.id, what, work.node, able[0].id, seconds=time.monotonic() - began))
         if ending:
             return ending
         await attempt.awrite(lambda session: _mark_undone(session, thread.id, able[0]))
