@@ -11,7 +11,7 @@ from langchain_core.messages import AIMessage, ToolMessage
 from langchain_core.outputs import ChatGeneration, ChatResult
 from langchain_core.tools import tool
 from langgraph.graph import END, START, StateGraph, add_messages
-from langgraph.types import Send
+from langgraph.types import Send, interrupt
 from typing_extensions import TypedDict
 
 STEPS = 40
@@ -105,3 +105,11 @@ class Model(BaseChatModel):
 
 def agent():
     return create_agent(Model(), [square])
+
+
+async def confirm(state: Count):
+    return {"n": interrupt("How many?")}
+
+
+def question():
+    return StateGraph(Count).add_node(confirm).add_edge(START, "confirm")
