@@ -1,4 +1,4 @@
-"""The activities that keep the thread's row in step with its workflow."""
+"""The activities that record a thread's start, its suspension and its end."""
 
 import json
 from collections import deque
@@ -22,7 +22,7 @@ from perdure.storage.tables import results, threads
 from perdure.threads import requests, runs, suspension, transitions
 
 MAX_SHOWN_BYTES = 4096
-"""A question or result over this size stays out of Temporal's history."""
+"""An interrupt or a result over this size stays out of Temporal's history."""
 MAX_SHOWN_INTERRUPTS = 100
 _ENDINGS = {
     State.COMPLETED: Trigger.COMPLETED,
@@ -35,7 +35,7 @@ class Bookkeeping:
     def __init__(self, database: Database, settings: Settings, latest: deque[str]) -> None:
         self._database, self._settings = database, settings
         self._latest = latest
-        """The threads that this worker last kept books for."""
+        """The threads that this worker last suspended, ended or decided a signal for."""
 
     @activity.defn(name=m.REGISTER)
     async def register(self, request: m.Register) -> m.Registered:
@@ -79,7 +79,7 @@ class Bookkeeping:
 
     @activity.defn(name=m.REJOIN)
     async def rejoin(self, request: m.Rejoin) -> m.Ended:
-        """Resetting a thread that failed or was cancelled is a retry of it."""
+        """Tell a workflow that was reset where its thread is. A failed or cancelled one is retried."""
         run_id = activity.info().workflow_run_id
 
         def change(session: Session) -> m.Ended:
@@ -99,7 +99,7 @@ class Bookkeeping:
 
 
 def _take_on(session: Session, request: m.Register, wanted: StartRequest | NewRequest | None) -> ThreadRecord:
-    """A new thread, an order that gives an ended one more to do, or (None) a retry."""
+    """Register a new thread, decide a request that reopens an ended one, or (None) retry one."""
     thread_id, number = request.execution.thread, request.execution.number
     if isinstance(wanted, StartRequest):
         return runs.register(session, wanted, request.task_queue, number, Stage.LAUNCHED)
@@ -118,7 +118,7 @@ def _suspend(session: Session, request: m.Suspend) -> m.Suspended:
     if thread is None:
         return m.Suspended(state=State.RUNNING, wake=True)  # the next activity will say why
     state, reason, open_now = suspension.suspend(session, thread, awaited)
-    answered = tuple(sorted(awaited.difference(question.id for question in open_now)))
+    answered = tuple(sorted(awaited.difference(each.id for each in open_now)))
     return m.Suspended(
         state=state,
         reason=reason and brief(reason),

@@ -33,7 +33,7 @@ class Notifying:
 
     @activity.defn(name=m.NOTIFY)
     async def notify(self, execution: m.Execution) -> m.Agenda:
-        """One try for each. The workflow's timer brings the next."""
+        """Try each waiting notice once. The workflow's timer brings the next try."""
 
         def read(session: Session) -> list[Notice]:
             thread = threads.find(session, execution.thread)

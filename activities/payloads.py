@@ -36,7 +36,7 @@ _REQUESTS: dict[str, tuple[str, set[str], tuple[str, ...]]] = {
 
 
 def read_start(request: Register, signing_key: str | None) -> StartRequest | NewRequest | None:
-    """A thread to start, an order for one that has ended, or None to retry it."""
+    """Read a workflow's input: a thread to start, a request to one that has ended, or None to retry it."""
     for_ended = {"send", "compensate", "retry"}
     given = _object(request.body, "workflow's input", _START, {"graph", "input", *_START_OPTIONS, *for_ended})
     if kinds := sorted(given.keys() & for_ended):
@@ -58,7 +58,7 @@ def read_start(request: Register, signing_key: str | None) -> StartRequest | New
 
 
 def is_request(session: Session, thread: ThreadRecord, signal: Signal) -> bool:
-    """A resume is an order if it lifts a pause or an obstacle, and an answer if it passes a breakpoint."""
+    """Whether a signal is a request. A resume is one, unless it passes a breakpoint, which is an answer."""
     if signal.name != RESUME_SIGNAL or _stored(signal.body, "answer_id"):
         return signal.name not in (ANSWER_SIGNAL, RESUME_SIGNAL)
     is_known = request_table.find(session, thread.id, _stored(signal.body, "order_id") or signal.id)
@@ -66,7 +66,7 @@ def is_request(session: Session, thread: ThreadRecord, signal: Signal) -> bool:
 
 
 def store_request(session: Session, thread_id: str, signal: Signal, signing_key: str | None) -> str:
-    """Record what the signal says, even if it is malformed. Returns the order's id."""
+    """Store a signal's request, a malformed one as refused, and return its id."""
     if (stored := _stored(signal.body, "order_id")) and request_table.find(session, thread_id, stored):
         return stored
     try:
@@ -80,7 +80,7 @@ def store_request(session: Session, thread_id: str, signal: Signal, signing_key:
 
 
 def store_answers(session: Session, thread_id: str, signal: Signal, signing_key: str | None) -> list[str]:
-    """Likewise. Returns the ids of its answers."""
+    """Store a signal's answers, malformed ones as refused, and return their ids."""
     try:
         if (stored := _stored(signal.body, "answer_id")) and answer_table.exists(session, thread_id, stored):
             return [stored]
@@ -123,7 +123,7 @@ def _unsigned(signing_key: str | None, thread_id: str, signal: Signal) -> str | 
 
 
 def _stored(body: str | None, key: str) -> str | None:
-    """Perdure's own client stores an answer or an order first, and signals only its id."""
+    """Return the id that Perdure's own client signals, having stored the answer or request first."""
     given = json.loads(body or "null")
     stored = given.get(key) if isinstance(given, dict) else None
     return brief(stored) if isinstance(stored, str) else None

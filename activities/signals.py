@@ -26,11 +26,11 @@ class Deciding:
         self,
         database: Database,
         signing_key: str | None,
-        authority: AuthorizerCaller,
+        authorizer: AuthorizerCaller,
         notify: bool,
         latest: deque[str],
     ) -> None:
-        self._database, self._key, self._authority = database, signing_key, authority
+        self._database, self._key, self._authorizer = database, signing_key, authorizer
         self._notify, self._latest = notify, latest
 
     @activity.defn(name=m.DECIDE)
@@ -50,7 +50,7 @@ class Deciding:
         )
 
     def _read(self, session: Session, request: m.Decide, lead: float) -> m.Decided | list[str]:
-        """Answers are only recorded here, because one may need the authorizer. Their ids are returned."""
+        """Decide a timer or a request. Answers may need the authorizer: store them and return their ids."""
         signal, thread = request.signal, threads.get(session, request.execution.thread, lock=True)
         is_ours = thread.execution in (request.execution, runs.following(session, request.execution))
         refused, wake = None, False
@@ -62,10 +62,10 @@ class Deciding:
             if is_ours:
                 requests.take_cancellation(session, thread.id, signal.id)
         elif payloads.is_request(session, thread, signal):
-            order = requests.decide(
+            decided = requests.decide(
                 session, thread.id, payloads.store_request(session, thread.id, signal, self._key)
             )
-            refused, wake = order.refusal, order.kind in _WAKING and not order.refusal
+            refused, wake = decided.refusal, decided.kind in _WAKING and not decided.refusal
             timer_table.move_to_temporals_clock(session, thread.id, lead)
         else:
             return payloads.store_answers(session, thread.id, signal, self._key)
@@ -87,7 +87,7 @@ class Deciding:
         asked = await self._database.read(
             lambda session: answers.authorization_for(session, thread_id, answer_id)
         )
-        objection = await asyncio.to_thread(self._authority.objection, asked)
+        objection = await asyncio.to_thread(self._authorizer.objection, asked)
         return await self._database.write(
             lambda session: answers.decide_authorized(session, thread_id, answer_id, objection)
         )

@@ -26,7 +26,7 @@ _AFTER_A_LOSS = RetryPolicy(
 
 
 async def within(seconds: float | None, summary: str, condition: Callable[[], bool]) -> bool:
-    """Whether `condition` came to hold before a timer, which Temporal's UI shows as `summary`, fired."""
+    """Wait for `condition` or a timer, which Temporal's UI shows as `summary`. Return whether it holds."""
     with suppress(TimeoutError):
         if not condition():
             await workflow.wait_condition(condition, timeout=seconds, timeout_summary=summary)
@@ -34,7 +34,7 @@ async def within(seconds: float | None, summary: str, condition: Callable[[], bo
 
 
 async def bookkeeping(name: str, request: Message, reply: type[T], lease: float) -> T:
-    """A short, idempotent database transaction that runs no node.
+    """Run an activity that is one short, idempotent database transaction, until it works.
 
     A local activity would be quicker, but the SDK's worker can fail when a workflow task times out under one.
     """
@@ -49,12 +49,12 @@ async def bookkeeping(name: str, request: Message, reply: type[T], lease: float)
 
 
 def is_up_to_date() -> bool:
-    """False in a run that has been worked on by code that knew neither search attributes nor bursts."""
+    """Whether this workflow run may use search attributes and bursts. One begun by older code may not."""
     return workflow.patched("attributes-and-bursts")
 
 
 async def advance(request: Advance, lease: float) -> Outcome:
-    """Temporal retries only a lost attempt. A node's own errors come back as outcomes."""
+    """Run tasks, or plan. Temporal retries only a lost attempt: a node's errors come back as outcomes."""
     node = request.work.node if request.work else None
     outcome: Outcome = await workflow.execute_activity(
         # The activity's type is what Temporal's UI shows.

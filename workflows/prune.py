@@ -12,7 +12,7 @@ from perdure.core.messages import PRUNE, PRUNE_WORKFLOW
 class PerdurePrune:
     @workflow.run
     async def run(self) -> dict[str, int]:
-        """The periods are in the database, so that `perdure prune` shows what this will do."""
+        """Prune by the periods in the database, so that `perdure prune` shows what this will do."""
         removed: dict[str, int] = await workflow.execute_activity(
             PRUNE,
             start_to_close_timeout=timedelta(hours=12),

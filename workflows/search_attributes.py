@@ -1,5 +1,8 @@
-"""The thread's search attributes. Setting one that is not registered would wedge the workflow, so none is
-set unless the run began with them, or a worker has said that they are."""
+"""Showing the thread's state in its search attributes.
+
+Setting one that is not registered would wedge the workflow. So none is set unless the workflow run began
+with them, or a worker has said that they are registered.
+"""
 
 from temporalio import workflow
 from temporalio.common import SearchAttributeKey

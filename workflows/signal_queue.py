@@ -1,4 +1,4 @@
-"""Incoming signals, and what they have come to: answers, or a reason to plan again."""
+"""The queue of incoming signals, and what they have come to: answers, or a reason to plan again."""
 
 import asyncio
 import hashlib
@@ -15,7 +15,7 @@ from perdure.workflows.timers import Timers
 
 
 class SignalQueue:
-    """Has each signal and timer judged, in order of arrival. The verdict is the database's."""
+    """Has an activity decide each signal and timer, in order of arrival. The verdict is the database's."""
 
     timers: Timers
 
@@ -25,14 +25,14 @@ class SignalQueue:
         self.last_refusal: str | None = None
         self.is_cancelled = False
         """Temporal has been asked to cancel this run."""
-        self.says_stop = False
-        self.says_wake = False
+        self.must_stop = False
+        self.must_plan = False
         self.was_reset = False
-        self.signals = 0
-        self.next_turn: Execution | None = None
+        self.count = 0
+        self.next_execution: Execution | None = None
 
     def open(self, start: Start) -> None:
-        self._unread, self.signals = deque([*start.inbox, *self._unread]), start.signals
+        self._unread, self.count = deque([*start.inbox, *self._unread]), start.signals
         workflow.register_random_seed_callback(self._note_reset)  # only a reset changes the seed
         self.timers = Timers(start.execution, start.agenda, lambda now: self._post(TIMER_FIRED, now=now))
         self._reader = asyncio.create_task(self._read(start))
@@ -41,11 +41,11 @@ class SignalQueue:
         self._unread.append(Signal(id="", name=name, body=as_text(arguments), pauses=pauses))
 
     def receive_cancellation(self) -> None:
-        self.is_cancelled = self.says_stop = True
+        self.is_cancelled = self.must_stop = True
         self._post(CANCELLED)
 
     def hand_over(self) -> tuple[Signal, ...]:
-        """The signals for the next run. One being judged is judged again, with the same verdict."""
+        """Return the signals for the next workflow run. One being decided gets the same verdict again."""
         return tuple(self._unread)
 
     async def catch_up(self) -> None:
@@ -53,7 +53,7 @@ class SignalQueue:
         await workflow.wait_condition(
             lambda: not self._unread or workflow.info().is_continue_as_new_suggested()
         )
-        self.says_stop = self.says_wake = self.was_reset = False
+        self.must_stop = self.must_plan = self.was_reset = False
 
     @property
     def is_empty(self) -> bool:
@@ -72,14 +72,14 @@ class SignalQueue:
         self._unread.append(Signal(id=workflow.uuid4().hex, name=name, body="", now=now))
 
     def _note_reset(self, seed: int) -> None:
-        self.was_reset = self.says_stop = True
+        self.was_reset = self.must_stop = True
 
     def _identified(self, signal: Signal) -> Signal:
-        """A reset sends signals again. Each gets the id that it had, and so the verdict that it had."""
+        """Give a signal an id that survives a reset, so that one sent again has the verdict that it had."""
         if signal.id:
             return signal
-        self.signals += 1
-        made_of = [workflow.info().first_execution_run_id, self.signals, signal.name, signal.body]
+        self.count += 1
+        made_of = [workflow.info().first_execution_run_id, self.count, signal.name, signal.body]
         return signal.model_copy(update={"id": hashlib.sha256(json.dumps(made_of).encode()).hexdigest()[:32]})
 
     async def _read(self, start: Start) -> None:
@@ -92,13 +92,13 @@ class SignalQueue:
                 self.last_refusal = decided.refused
             self.note_answered(decided.answered)
             self.timers.note(decided.agenda)
-            self.says_stop |= decided.stop
-            self.says_wake |= decided.wake
-            self.next_turn = self.next_turn or decided.next
+            self.must_stop |= decided.stop
+            self.must_plan |= decided.wake
+            self.next_execution = self.next_execution or decided.next
 
 
 def as_text(arguments: Sequence[Any]) -> str | None:
-    """See `Signal.body`."""
+    """Write a signal's arguments as `Signal.body`."""
     try:
         text = json.dumps(arguments[0], ensure_ascii=False, separators=(",", ":")) if arguments else ""
     except (TypeError, RecursionError):

@@ -27,7 +27,7 @@ HEALTH_SECONDS = 3
 
 
 class Backend:
-    """Temporal is reached, and the embedded server started, only once something needs it."""
+    """Holds both connections. Temporal is reached, or its embedded server started, on first use."""
 
     def __init__(self, settings: Settings, database: Database, target: Target | None) -> None:
         self.settings, self.database = settings, database
@@ -47,7 +47,7 @@ class Backend:
 
     @classmethod
     async def open(cls, settings: Settings, target: Target | None) -> "Backend":
-        """With no `target`, Temporal is the embedded server."""
+        """Open the database. With no `target`, Temporal is the embedded server."""
         return cls(settings, await asyncio.to_thread(open_database, settings), target)
 
     async def close(self) -> None:
@@ -83,7 +83,7 @@ class Backend:
         return self._client
 
     async def temporal_if_up(self) -> Client | None:
-        """As `temporal`, but None rather than starting the embedded server just to ask it something."""
+        """Return Temporal's client, or None rather than start the embedded server just to ask it."""
         if self._client is None and self.server:
             async with self._connecting:
                 if not await asyncio.to_thread(self.server.join, start=False):
@@ -91,7 +91,7 @@ class Backend:
         return await self.temporal()
 
     async def health(self) -> dict[str, bool]:
-        """Whether each answers. Once Temporal is connected, it may be called on any event loop."""
+        """Check whether each answers. Once Temporal is connected, it may be called on any event loop."""
 
         async def temporal() -> bool:
             client = await self.temporal()

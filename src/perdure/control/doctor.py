@@ -57,7 +57,7 @@ async def examine(settings: Settings, target: Target | None) -> list[Check]:
 
 
 def _storage(settings: Settings) -> tuple[list[Check], list[str]]:
-    """With them, the graphs that workers have served."""
+    """Check the database. Also return the graphs that workers have served."""
     if settings.database_url is None and not (path := schema.sqlite_path(settings)).exists():
         return [Check("Database", "ok", f"SQLite. The first command makes {path}.")], []
     try:
@@ -112,7 +112,7 @@ async def _cluster(client: Client) -> AsyncIterator[Check]:
 async def _workers(
     client: Client, settings: Settings, graphs: Sequence[str], embedded: EmbeddedServer | None
 ) -> AsyncIterator[Check]:
-    """The catalogue keeps retired graphs too, so one without a worker fails only if all are so."""
+    """Check each graph's workers. The catalogue keeps retired graphs, so it fails only if none has any."""
     served = {}
     for graph in graphs:
         queue = graph_queue(settings.task_queue, graph)

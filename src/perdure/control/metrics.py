@@ -29,7 +29,7 @@ def registry(database: Database) -> CollectorRegistry:
 
 @contextmanager
 def serving(database: Database, host: str, port: int, is_ready: Callable[[], bool]) -> Iterator[str]:
-    """Gives the address. There is no sign-in: it tells counts, and the names of graphs and nodes."""
+    """Serve /metrics and /readyz, and give the address. No sign-in: it shows only counts and names."""
     metrics = make_wsgi_app(registry(database))
 
     def app(request: dict[str, Any], respond: Any) -> Iterable[bytes]:

@@ -16,7 +16,7 @@ QUIET_SECONDS = 10
 """After this long with no event, Temporal is asked whether the workflow is still there."""
 _REMEMBERED = 64
 
-Verify = Callable[[ThreadRecord], Awaitable[object]]
+Reconcile = Callable[[ThreadRecord], Awaitable[object]]
 
 
 class EventStreams:
@@ -25,16 +25,16 @@ class EventStreams:
         self._tails: dict[tuple[str, float], _Tail] = {}
 
     async def batches(
-        self, thread: ThreadRecord, after: int, follow: bool, verify: Verify
+        self, thread: ThreadRecord, after: int, follow: bool, reconcile: Reconcile
     ) -> AsyncGenerator[list[Event], None]:
-        """Until the thread rests, or for ever. A reader who falls behind holds up nobody."""
+        """Yield events until the thread stops running, or for ever. A slow reader holds up nobody."""
         key = thread.id, thread.info.created_at
         if (tail := self._tails.get(key)) is None:
-            tail = self._tails[key] = _Tail(self._database, self._waker, thread, verify)
+            tail = self._tails[key] = _Tail(self._database, self._waker, thread, reconcile)
         tail.readers += 1
         try:
             last_status = None
-            while follow or last_status == State.RUNNING or not await tail.rests_at(after):
+            while follow or last_status == State.RUNNING or not await tail.stops_at(after):
                 batch = await tail.after(after)
                 after = batch[-1].number
                 last_status = next(
@@ -50,8 +50,8 @@ class EventStreams:
 class _Tail:
     """The end of one thread's log."""
 
-    def __init__(self, database: Database, waker: Waker, thread: ThreadRecord, verify: Verify) -> None:
-        self._database, self._thread, self._verify = database, thread, verify
+    def __init__(self, database: Database, waker: Waker, thread: ThreadRecord, reconcile: Reconcile) -> None:
+        self._database, self._thread, self._reconcile = database, thread, reconcile
         self._recent: deque[Event] = deque(maxlen=_REMEMBERED)
         self._head: int | None = None
         self._reading, self._stack = asyncio.Lock(), ExitStack()
@@ -61,7 +61,7 @@ class _Tail:
     def close(self) -> None:
         self._stack.close()
 
-    async def rests_at(self, number: int) -> bool:
+    async def stops_at(self, number: int) -> bool:
         def look(session: Session) -> bool:
             is_running = self._record(session).state is State.RUNNING
             return not is_running and events.head(session, self._thread.id) <= number
@@ -84,7 +84,7 @@ class _Tail:
             async with asyncio.timeout(QUIET_SECONDS):
                 await self._woken.wait()
         if not self._woken.is_set():
-            await self._verify(await self._database.read(self._record))
+            await self._reconcile(await self._database.read(self._record))
         self._woken.clear()
         try:
             found = await self._database.read(lambda session: self._page(session, head))
@@ -102,7 +102,7 @@ class _Tail:
         return found
 
     def _record(self, session: Session) -> ThreadRecord:
-        """Once the thread is deleted, its id may be given to somebody else's."""
+        """Read the thread's row. Once it is deleted, its id may be somebody else's, so check its age."""
         now = threads.get(session, self._thread.id)
         if now.info.created_at != self._thread.info.created_at:
             raise threads.unknown(now.id)

@@ -12,7 +12,7 @@ SECONDS = 15
 
 
 async def post(url: str, secret: str, notice: Notice) -> str | None:
-    """What went wrong, if anything. The URL stays out of that: many hold a token."""
+    """Post the notice, and return what went wrong, if anything. That omits the URL: many hold a token."""
     import httpx
 
     body, now = to_json(notice).encode(), str(int(time.time()))

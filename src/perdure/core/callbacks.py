@@ -12,7 +12,7 @@ from typing import Any
 def call_back(
     function: Callable[[Any], Any], argument: Any, loop: asyncio.AbstractEventLoop, seconds: float
 ) -> Any:
-    """Raises `TimeoutError` after `seconds`. A coroutine runs on `loop`, unless the caller is blocking it."""
+    """Call `function`, or raise `TimeoutError`. A coroutine runs on `loop`, unless the caller blocks it."""
     try:
         is_blocking_it = asyncio.get_running_loop() is loop
     except RuntimeError:

@@ -34,7 +34,7 @@ def seconds(what: str, given: object) -> float:
 
 
 def moment_or_seconds(what: str, given: object) -> datetime | float:
-    """A datetime, or ISO 8601 text, is a moment. One with no zone is in this machine's."""
+    """Read a duration, or a moment from a datetime or ISO 8601 text. With no zone it is this machine's."""
     if isinstance(given, str) and re.match(r"[0-9]{4}-", given):
         try:
             given = datetime.fromisoformat(given)

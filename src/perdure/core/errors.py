@@ -18,7 +18,7 @@ class Invalid(Refused):
 
 
 class Unknown(Refused):
-    """There is no such thread. Private, likewise."""
+    """There is no such thread. Private: the gateway picks a status by it."""
 
 
 class Unavailable(PerdureError):

@@ -33,7 +33,7 @@ TOO_LARGE = '"(too large to show here: see `perdure status`)"'
 
 
 def graph_queue(task_queue: str, graph: str) -> str:
-    """Each graph has its own queue, so that a worker is only handed graphs that it has loaded."""
+    """Name a graph's own task queue, so that a worker is only handed graphs that it has loaded."""
     return f"{task_queue}/{graph}"
 
 
@@ -42,7 +42,7 @@ class Message(BaseModel):
 
 
 class Execution(Message):
-    """One go at a thread, from a start, a retry or a new turn to its end, across continue-as-new."""
+    """One launch of a run, from a start, a retry or a send to its end, across continue-as-new."""
 
     thread: str
     number: int
@@ -59,14 +59,14 @@ class Signal(Message):
     pauses: tuple[str, ...] = ()
     """The breakpoints that were holding the thread when the signal arrived."""
     now: float = 0
-    """RING: Temporal's time."""
+    """TIMER_FIRED: Temporal's time."""
 
 
 class Agenda(Message):
-    """What the database wants of the workflow, beside running the graph."""
+    """What the workflow must do beside running the graph: keep a timer, and deliver notices."""
 
     alarm: float | None = None
-    """When to ring next, on Temporal's clock."""
+    """When the next timer is due, on Temporal's clock."""
     has_notices: bool = False
 
 
@@ -78,7 +78,7 @@ class OpenInterrupt(Message):
 
 
 class Start(Message):
-    """The workflow's input once the thread is in the database."""
+    """The workflow's input, once the thread is in the database."""
 
     graph: str
     execution: Execution
@@ -91,7 +91,7 @@ class Start(Message):
     parked: "Suspended | None" = None
     agenda: Agenda = Agenda()
     signals: int = 0
-    """How many have come from outside, in this run and those that it continues."""
+    """How many have come from outside, in this workflow run and those that it continues."""
 
     @property
     def task_timeout(self) -> timedelta:
@@ -100,6 +100,8 @@ class Start(Message):
 
 
 class Register(Message):
+    """Asks an activity to store the thread that a stock Temporal client has started."""
+
     id: str
     """The same if the workflow is reset."""
     execution: Execution
@@ -115,7 +117,7 @@ class Registered(Message):
 
 
 class Work(Message):
-    """The part of a step that one activity does."""
+    """The tasks of a step that one activity runs."""
 
     node: str
     checkpoint: str
@@ -124,10 +126,12 @@ class Work(Message):
     share: int = 0
     of: int = 1
     whole: bool = False
-    """No other activity has a part in this step, so this one may close it and plan the next."""
+    """No other activity has tasks in this step, so this one may close it and plan the next."""
 
 
 class Advance(Message):
+    """Asks an activity to run tasks or to plan, under a new lease."""
+
     execution: Execution
     sequence: int
     """Grows with each activity of the execution. It is the middle part of the lease's token."""
@@ -138,21 +142,25 @@ class Advance(Message):
 
 
 class Kind(StrEnum):
+    """How an `Advance` ended."""
+
     DONE = "done"
-    """This part of a parallel step has finished."""
+    """This activity's tasks have finished, and others of the step may not have."""
     NEXT = "next"
     STOPPED = "stopped"
     AGAIN = "again"
     FAILED = "failed"
     COMPLETED = "completed"
     HALTED = "halted"
-    """The step is off. Once its other parts have stopped, plan again from the database."""
+    """The step is abandoned. Once its other activities have stopped, plan again from the database."""
     CANCELLED = "cancelled"
     ADRIFT = "adrift"
-    """The thread has moved on without this run, which is how a workflow that was reset finds it."""
+    """The thread has moved on without this workflow run, which is how a workflow that was reset finds it."""
 
 
 class Outcome(Message):
+    """What an `Advance` came to, and what to schedule next."""
+
     kind: Kind
     next: tuple[Work, ...] = ()
     concurrency: int | None = None
@@ -173,10 +181,12 @@ class Outcome(Message):
     reason: str | None = None
     agenda: Agenda = Agenda()
     checkpoint: str | None = None
-    """Where the visit left the graph. Only `perdure replay` reads it."""
+    """Where the attempt left the graph. Only `perdure replay` reads it."""
 
 
 class Decide(Message):
+    """Asks an activity for the verdict on a signal."""
+
     execution: Execution
     signal: Signal
 
@@ -188,13 +198,15 @@ class Decided(Message):
     stop: bool = False
     """The thread has been told to stop. Running activities see that for themselves."""
     wake: bool = False
-    """Something has changed that a thread at rest should plan again for."""
+    """Something has changed that a suspended thread should plan again for."""
     agenda: Agenda = Agenda()
     next: Execution | None = None
-    """The thread had ended, and this signal began a turn, which is this workflow's to run."""
+    """The thread had ended, and this signal began a run, which is this workflow's to run."""
 
 
 class Suspend(Message):
+    """Asks an activity to mark the thread as waiting, paused or blocked."""
+
     execution: Execution
     awaiting: tuple[str, ...]
 
@@ -204,11 +216,13 @@ class Suspended(Message):
     reason: str | None = None
     questions: tuple[OpenInterrupt, ...] = ()
     answered: tuple[str, ...] = ()
-    """Awaited questions that turned out to be answered. If there are any, the thread runs on."""
+    """Awaited interrupts that turned out to be answered. If there are any, the thread runs on."""
     wake: bool = False
 
 
 class Finish(Message):
+    """Asks an activity to record the end of an execution."""
+
     execution: Execution
     state: State
     reason: str | None = None
@@ -216,6 +230,8 @@ class Finish(Message):
 
 
 class Rejoin(Message):
+    """Asks an activity where the thread is now, after its workflow was reset."""
+
     execution: Execution
     show_result: bool = False
 
@@ -226,4 +242,4 @@ class Ended(Message):
     result: str | None = None
     """As JSON text, when it was asked for and is small."""
     next: Execution | None = None
-    """The thread goes on, as with a queued turn, and this workflow is to run it."""
+    """The thread goes on, as with a queued run, and this workflow is to run it."""

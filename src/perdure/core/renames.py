@@ -9,7 +9,7 @@ Renames = Sequence[Mapping[str, str]]
 
 
 def since_each(history: Renames, nodes: Collection[str]) -> Iterator[dict[str, str]]:
-    """For each migration, latest first: the names before it, to those that they have among `nodes`."""
+    """Yield, for each migration from the latest back, a map of the names before it to those in `nodes`."""
     composed: dict[str, str] = {}
     for step in reversed(history):
         later = {old: new for old, new in composed.items() if old not in step.values()}
@@ -23,7 +23,7 @@ def to_now(history: Renames, nodes: Collection[str]) -> dict[str, str]:
 
 
 def original(history: Renames, name: str) -> str:
-    """The name that effects' keys are made from."""
+    """Return a node's name before any migration. Effects' keys are made from it."""
     for step in reversed(history):
         name = next((old for old, new in step.items() if new == name), name)
     return name

@@ -11,6 +11,8 @@ from perdure.core.errors import Refused
 
 
 class Settings(BaseSettings):
+    """Each field is the variable PERDURE_<NAME>. `docs/reference/settings.md` describes them."""
+
     model_config = SettingsConfigDict(env_prefix="PERDURE_", env_ignore_empty=True, frozen=True)
 
     home: Path = Field(default=Path(".perdure"), validate_default=True)
@@ -79,7 +81,7 @@ class Settings(BaseSettings):
         return (self.artifact_dir or self.home / "artifacts").expanduser().resolve()
 
     def made_home(self) -> Path:
-        """The home folder, created if need be. It holds users' data, so only its owner may enter."""
+        """Create the home folder if need be. It holds users' data, so only its owner may enter."""
         try:
             self.home.mkdir(mode=0o700, parents=True, exist_ok=True)
         except OSError as error:
@@ -91,7 +93,7 @@ class Settings(BaseSettings):
 
 
 def load_settings(**overrides: Any) -> Settings:
-    """The environment's settings, under those `overrides` that are not None."""
+    """Read the environment's settings, and apply those `overrides` that are not None."""
     try:
         return Settings(**{name: value for name, value in overrides.items() if value is not None})
     except ValidationError as error:

@@ -1,4 +1,4 @@
-"""Stopping a task from inside a user's code.
+"""Exceptions that end a task early, from inside a user's code.
 
 These are not `Exception`s, so that no `except Exception`, ToolNode or RetryPolicy can take one for an
 error of the user's and carry on. A task that swallows one all the same has its result thrown away.
@@ -10,7 +10,7 @@ class TaskExit(BaseException):
 
 
 class Backoff(TaskExit):
-    """Run it again after a Temporal timer."""
+    """Run the task again after a Temporal timer."""
 
     def __init__(self, seconds: float, why: str) -> None:
         super().__init__(why)
@@ -18,7 +18,7 @@ class Backoff(TaskExit):
 
 
 class AwaitAnswer(TaskExit):
-    """Run it again once a person, a timer or a callback has answered this question."""
+    """Run the task again once a person, a timer or a callback has answered this interrupt."""
 
     def __init__(self, interrupt_id: str, value: object) -> None:
         super().__init__(interrupt_id)
@@ -26,7 +26,7 @@ class AwaitAnswer(TaskExit):
 
 
 class Blocked(TaskExit):
-    """The thread cannot go on as things are, and blocks. This code does not fit it, or a file is gone."""
+    """The thread cannot go on as things are: this code does not fit it, or a file is gone."""
 
     def __init__(self, problem: str, remedy: str = "") -> None:
         super().__init__(f"{problem} {remedy}".rstrip())
@@ -42,4 +42,4 @@ class LeaseLost(Abort):
 
 
 class Stopped(Abort):
-    """The thread has been told to stop. The workflow will ask the database what follows."""
+    """The thread has been asked to stop. The workflow will plan again from the database."""

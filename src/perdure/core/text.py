@@ -27,12 +27,12 @@ def is_storable(text: str) -> bool:
 
 
 def printable(text: str) -> str:
-    """`text` with all that a terminal, a log or a text column would misread written as escapes."""
+    """Escape all in `text` that a terminal, a log or a text column would misread."""
     return _UNPRINTABLE.sub(lambda found: f"\\u{ord(found[0]):04x}", text)
 
 
 def brief(text: str, limit: int = 300) -> str:
-    """`text` as one printable line of about `limit` characters at most."""
+    """Shorten `text` to one printable line of about `limit` characters, without credentials."""
     text = redact(text)
     line = printable(text[:limit]).replace("\n", "\\n").replace("\t", " ")
     return line + "…" if len(text) > limit else line
@@ -47,7 +47,7 @@ def plain(number: float) -> str:
 
 
 def jsonable(value: Any) -> Any:
-    """The nearest strict JSON to `value`. For showing only: types are lost."""
+    """Return the nearest strict JSON data to `value`. It is for showing only: types are lost."""
     match value:
         case Enum():
             return jsonable(value.value)
@@ -74,12 +74,12 @@ def jsonable(value: Any) -> Any:
 
 
 def to_json(value: Any) -> str:
-    """`value` as strict, ASCII-only JSON, which any text column holds whole."""
+    """Write `value` as strict, ASCII-only JSON, which any text column holds whole."""
     return json.dumps(jsonable(value))
 
 
 def readable(value: Any, indent: int | None = None) -> str:
-    """`value` as JSON for a person or a model to read. It may need `printable`."""
+    """Write `value` as JSON for a person or a model to read. It may need `printable`."""
     return json.dumps(jsonable(value), ensure_ascii=False, indent=indent)
 
 
@@ -89,7 +89,7 @@ def _key(key: Any) -> str:
 
 
 def decode_text(data: bytes, what: str) -> str:
-    """UTF-8, or the UTF-16 that Windows tools write, with or without a byte-order mark."""
+    """Decode UTF-8, or the UTF-16 that Windows tools write, with or without a byte-order mark."""
     try:
         return data.decode(json.detect_encoding(data))
     except UnicodeDecodeError as error:
@@ -98,7 +98,7 @@ def decode_text(data: bytes, what: str) -> str:
 
 
 def parse_json(data: bytes | str, what: str) -> Any:
-    """Strict JSON from a user. What Python's parser would silently alter or drop is refused."""
+    """Parse strict JSON from a user. What Python's parser would silently alter or drop is refused."""
 
     def unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
         if len(found := dict(pairs)) < len(pairs):

@@ -38,7 +38,7 @@ def start_from_environment() -> None:
 
 
 def flush() -> None:
-    """For a process that is about to end without running its exit handlers."""
+    """Export waiting spans, in a process that is about to end without running its exit handlers."""
     if is_on():
         provider = sys.modules["opentelemetry.trace"].get_tracer_provider()
         getattr(provider, "force_flush", lambda milliseconds: None)(2000)
@@ -46,7 +46,7 @@ def flush() -> None:
 
 @contextmanager
 def span(name: str, **attributes: str | int) -> Iterator[dict[str, str]]:
-    """The block may add attributes to what it is given. An `error` among them marks the span as failed."""
+    """Trace the block. It may add attributes to what it is given, and an `error` marks the span as failed."""
     more: dict[str, str] = {}
     if not is_on():
         yield more
@@ -65,7 +65,7 @@ def span(name: str, **attributes: str | int) -> Iterator[dict[str, str]]:
 
 
 def current_ids() -> dict[str, str]:
-    """For a log line."""
+    """Return the current trace's and span's ids, for a log line."""
     context = sys.modules["opentelemetry.trace"].get_current_span().get_span_context() if is_on() else None
     if context is None or not context.is_valid:
         return {}

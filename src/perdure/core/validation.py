@@ -28,12 +28,14 @@ _RESERVED = ("checkpoint_id", "checkpoint_map", "checkpoint_ns")
 
 @dataclass(frozen=True)
 class Options:
+    """A run's context and config, as LangGraph takes them."""
+
     context: Any
     config: dict[str, Any]
 
 
 class StartRequest:
-    """A request to start a thread. Raises `Refused` if it could not be stored."""
+    """A request to start a thread."""
 
     def __init__(
         self,

@@ -1,1 +1,1 @@
-"""The database: LangGraph's checkpoints and store, and Perdure's own tables. Private."""
+"""Both databases, and all of Perdure's SQL. The rules are in `threads`."""

@@ -27,11 +27,13 @@ def owner_for(thread_id: str) -> str:
 
 @dataclass(frozen=True)
 class ArtifactStore:
+    """The folder of artifacts, which encrypts them if there is a key."""
+
     folder: Path
     cipher: Cipher
 
     def put(self, owner: str, source: BinaryIO) -> tuple[str, int]:
-        """The hash and the size. The file is on disk, whole, before this returns."""
+        """Store a file, and return its hash and size. It is on disk, whole, before this returns."""
         home, hasher, size = self.folder / owner, hashlib.sha256(), 0
         self.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
         home.mkdir(exist_ok=True)
@@ -58,7 +60,7 @@ class ArtifactStore:
         return next((path for path in paths if path.is_file()), None)
 
     def chunks(self, path: Path) -> Iterator[bytes]:
-        """Raises `BadValue`, at the end at the latest, if the file is not what its name says."""
+        """Read a file. Raises `BadValue`, at the end at the latest, if it is not what its name says."""
         hasher, is_sealed = hashlib.sha256(), path.suffix == ".sealed"
         with path.open("rb") as file:
             while chunk := file.read(min(int.from_bytes(file.read(4)), 2 * _CHUNK) if is_sealed else _CHUNK):

@@ -10,7 +10,7 @@ from perdure.storage.tables import audiences, events, interrupts, labels
 
 
 def _begin_logs(session: Session) -> None:
-    """Each thread's log starts with its open questions and its status. Its next activity adds the state."""
+    """Start each thread's log with its open interrupts and its status. Its next activity adds the state."""
     for each in session.rows("SELECT id FROM perdure_threads"):
         sql = "SELECT id, options, state, reason, turn FROM perdure_threads WHERE id = ?"
         row = session.rows(sql, [each["id"]])[0]

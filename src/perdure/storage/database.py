@@ -45,7 +45,7 @@ class Private:
 
 
 class Session(ABC):
-    """One connection, on loan. SQL is written with `?` placeholders."""
+    """One connection, borrowed for one query or transaction. SQL is written with `?` placeholders."""
 
     lock_row: str
     """Ends a SELECT so that its rows stay locked until the transaction ends."""
@@ -60,7 +60,7 @@ class Session(ABC):
         self.news[thread_id] = of_status or self.news.get(thread_id, False)
 
     def execute(self, sql: str, parameters: Sequence[Any] = ()) -> int:
-        """Returns the number of rows changed."""
+        """Run a statement, and return the number of rows that it changed."""
         return self._execute(sql, self._sealed(parameters))
 
     def send(self, sql: str, parameters: Sequence[Any] = ()) -> Lazy[list[Row]]:
@@ -69,7 +69,7 @@ class Session(ABC):
         return lambda: self._opened(rows())
 
     def require(self, sql: str, parameters: Sequence[Any], error: BaseException) -> None:
-        """Unless the query finds a row, nothing after it is run, and this or a later call raises `error`."""
+        """Queue a check. Unless it finds a row, nothing after it runs, and some later call raises `error`."""
         if not self.rows(sql, parameters):
             raise error
 
@@ -94,7 +94,7 @@ class Session(ABC):
         return self.execute(_insertion(table, conflict, columns), list(columns.values()))
 
     def put(self, table: str, conflict: str = "DO NOTHING", /, **columns: Any) -> None:
-        """As `insert`, without waiting."""
+        """Queue an INSERT without waiting for it."""
         self.send(_insertion(table, conflict, columns), list(columns.values()))
 
     def _sealed(self, parameters: Sequence[Any]) -> list[Any]:
@@ -129,7 +129,7 @@ class Session(ABC):
 
     @abstractmethod
     def describe(self) -> str:
-        """The kind of database and its version."""
+        """Name the kind of database and its version."""
 
     @abstractmethod
     def has_table(self, name: str) -> bool: ...
@@ -139,15 +139,15 @@ class Session(ABC):
 
     @abstractmethod
     def migration_lock(self) -> AbstractContextManager[object]:
-        """Keeps out every other process that wants to change the schema."""
+        """Keep out every other process that wants to change the schema."""
 
     @abstractmethod
     def saver(self, serde: "SerializerProtocol") -> "BaseCheckpointSaver[str]":
-        """LangGraph's own saver, writing within this session's transaction."""
+        """Return LangGraph's own saver, writing within this session's transaction."""
 
     @abstractmethod
     def store(self) -> "BaseStore":
-        """LangGraph's own store, on this connection."""
+        """Return LangGraph's own store, on this connection."""
 
     @abstractmethod
     def set_up_langgraph(self) -> None:
@@ -166,6 +166,8 @@ class Writer(Protocol):
 
 
 class Database(ABC):
+    """Lends sessions, and tries a query again while the database is away."""
+
     name: str
     """For messages. It holds no password."""
     cipher = Cipher(None)
@@ -182,7 +184,7 @@ class Database(ABC):
 
     @abstractmethod
     def listen(self, wants_events: Callable[[], bool]) -> Iterator[News | None]:
-        """What other processes have changed, several times a second. None if that may be anything.
+        """Yield what other processes have changed, several times a second, or None for "anything".
 
         Until it `wants_events` it may tell only of statuses.
         Raises `Unavailable` when its connection is lost.
@@ -230,7 +232,7 @@ class Database(ABC):
         return await self.offload(lambda: self.write_sync(change))
 
     def begin(self, call: Callable[[], T]) -> "Future[T]":
-        """As `offload`, for a caller with no event loop."""
+        """Start `call` on the database's own threads, for a caller with no event loop."""
         return self._executor.submit(call)
 
     async def offload(self, call: Callable[[], T]) -> T:

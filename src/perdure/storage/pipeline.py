@@ -1,7 +1,7 @@
 """Statements on their way to PostgreSQL, which travel together until one's result is needed.
 
-It drives libpq's pipeline mode through `psycopg.pq`. psycopg's own cursors take ten times the CPU for each
-statement, which made up most of a step. Values are still adapted by psycopg.
+It drives libpq's pipeline mode through `psycopg.pq`, and psycopg still adapts the values. psycopg's own
+`Connection.pipeline()` makes a burst's step markedly slower: see `docs/reference/benchmarks.md`.
 """
 
 import functools
@@ -57,7 +57,7 @@ class Pipeline:
         return statement.rows
 
     def flush(self) -> None:
-        """Raises the first error. The server skips the statements after it."""
+        """Send all queued statements in one round trip. After the first error, the server skips the rest."""
         if not self.unsent:
             return
         bound = [self._bind(each) for each in self.unsent]  # if it raises, nothing later can pass these
@@ -87,7 +87,7 @@ class Pipeline:
     def _send(
         self, batch: list[Statement], bound: list[tuple[_Key, Any, Any]]
     ) -> list[Statement | tuple[_Key, bytes]]:
-        """Returns what each result will be for."""
+        """Write the batch to the connection, and return what each result will be for."""
         libpq, new = self._libpq, dict[_Key, bytes]()
         expected: list[Statement | tuple[_Key, bytes]] = []
         libpq.enter_pipeline_mode()

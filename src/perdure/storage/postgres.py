@@ -147,12 +147,12 @@ def _is_outdated(error: Exception) -> bool:
 
 
 def _configure(connection: _Connection) -> None:
-    """Prepared statements do not survive a pooler in transaction mode."""
+    """Give a new connection its pipeline. Prepared statements do not survive a transaction pooler."""
     connection.statements = Pipeline(connection, prepares=_is_direct(connection))
 
 
 def _is_direct(connection: _Connection) -> bool:
-    """A pooler makes up the process id that it reports."""
+    """Whether no pooler is in between. A pooler makes up the process id that it reports."""
     found = connection.execute("SELECT pg_backend_pid() AS pid").fetchall()
     return found == [{"pid": connection.info.backend_pid}]
 
@@ -203,7 +203,7 @@ class _Session(Session):
 
     @contextmanager
     def migration_lock(self) -> Iterator[None]:
-        """Held by a transaction on a connection of its own, as a pooler would lose a session's lock.
+        """Hold an advisory lock in a transaction of its own, as a pooler would lose a session's lock.
 
         LangGraph builds indexes CONCURRENTLY, which waits for every running statement. One that was
         blocked on this lock would deadlock with it, so ask without blocking.

@@ -15,7 +15,7 @@ from perdure.storage.tables import facts
 
 
 def connect(settings: Settings) -> Database:
-    """The configured database, as it is. Each driver is imported only if it is the one in use."""
+    """Connect to the configured database, without migrating it. Only its own driver is imported."""
     if settings.database_url:
         from perdure.storage.postgres import Postgres
 
@@ -31,7 +31,7 @@ def sqlite_path(settings: Settings) -> Path:
 
 
 def open_database(settings: Settings) -> Database:
-    """The configured database, migrated."""
+    """Connect to the configured database, migrate it, and check the encryption key."""
     database = connect(settings)
     try:
         database.cipher = cipher_for(settings.encryption_key)

@@ -47,7 +47,7 @@ class Sqlite(Database):
                 self._idle.get_nowait().connection.close()
 
     def listen(self, wants_events: Callable[[], bool]) -> Iterator[News | None]:
-        """SQLite notifies nobody, but whether anyone has committed is a look at shared memory."""
+        """Poll for commits. SQLite notifies nobody, but `data_version` is a look at shared memory."""
         try:
             with closing(sqlite3.connect(self._path, isolation_level=None)) as connection:
                 seen = None
@@ -144,7 +144,7 @@ class _Session(Session):
 
 @functools.cache
 def _borrowing(kind: str) -> Any:
-    """LangGraph's saver or store class, leaving transactions to the session. Imported late: it is slow."""
+    """Subclass LangGraph's saver or store to leave transactions to the session. The import is slow."""
     from langgraph.checkpoint.sqlite import SqliteSaver
     from langgraph.store.sqlite import SqliteStore
 

@@ -1,4 +1,4 @@
-"""Waking those in this process who wait for a thread to change. One thread keeps watch for them all.
+"""Waking those in this process who wait for a thread to change. One OS thread watches for them all.
 
 PostgreSQL notifies it. With SQLite, and behind a pooler, it asks about all watched threads in one query.
 """
@@ -90,7 +90,7 @@ class Waker:
                 time.sleep(0.2)
 
     def _listen(self) -> None:
-        """Until nobody has watched for a while."""
+        """Pass the database's news on, until nobody has watched for a while."""
         swept = wanted = time.monotonic()
         for news in self._database.listen(lambda: self._wants_events):
             now = time.monotonic()

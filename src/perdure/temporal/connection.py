@@ -28,7 +28,7 @@ CONNECT_SECONDS = 8
 
 
 def configured_target() -> Target | None:
-    """The cluster that TEMPORAL_* variables or a profile select. None means the embedded server."""
+    """Return the cluster that TEMPORAL_* variables or a profile select, or None for the embedded server."""
     try:
         given: Target = dict(ClientConfig.load_client_connect_config())
     except Exception as error:
@@ -62,7 +62,7 @@ async def pollers(client: Client, queue: str) -> dict[str, int]:
 
 
 async def _once_healthy(target: Target, cipher: Cipher) -> Client | None:
-    """A server that is starting listens for a moment before it serves."""
+    """Connect, or return None while a server that is starting listens but does not serve."""
     try:
         client = await Client.connect(
             **target, data_converter=converter(cipher), runtime=runtime(), interceptors=_tracers()
@@ -76,7 +76,7 @@ async def _once_healthy(target: Target, cipher: Cipher) -> Client | None:
 
 
 def _tracers() -> list[Interceptor]:
-    """A worker takes these from its client. They carry the trace through the workflow's headers."""
+    """Make the interceptors that carry a trace through the workflow. A worker takes them from its client."""
     tracing.start_from_environment()
     if not tracing.is_on():
         return []
@@ -104,7 +104,7 @@ def _cause(error: Exception) -> str:
 
 @functools.cache
 def runtime() -> Runtime:
-    """Sends the SDK core's log through `logging`, in place of straight to the terminal."""
+    """Make the SDK's runtime, with its core's log sent through `logging` and not to the terminal."""
     forwarding = LogForwardingConfig(logging.getLogger("temporalio.core"))
     log = LoggingConfig(TelemetryFilter(core_level="WARN", other_level="ERROR"), forwarding)
     return Runtime(telemetry=TelemetryConfig(logging=log), worker_heartbeat_interval=None)

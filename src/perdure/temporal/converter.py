@@ -47,7 +47,7 @@ class _Payloads(CompositePayloadConverter):
 
 
 class _Sealing(PayloadCodec):
-    """What a stock client sends is not encrypted, and passes through."""
+    """Encrypts payloads. What a stock client sends is not encrypted, and passes through."""
 
     def __init__(self, cipher: Cipher) -> None:
         self._cipher = cipher

@@ -18,10 +18,10 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from perdure.core.errors import Unavailable
-from perdure.core.messages import GRAPH_ATTRIBUTE, STATE_ATTRIBUTE
 from perdure.core.settings import Settings
 from perdure.core.text import brief
 from perdure.temporal.program import find_temporal
+from perdure.temporal.visibility import ATTRIBUTES
 
 STARTUP_SECONDS = 60
 
@@ -74,7 +74,7 @@ class EmbeddedServer:
         raise Unavailable(f"The embedded Temporal server did not start: {brief(last)}. See {log}.")
 
     def leave(self) -> None:
-        """If this was the last user, returns once the server has stopped."""
+        """Give up this process's share. If it was the last, return once the server has stopped."""
         share, self._share = self._share, None
         if share is None:
             return
@@ -121,7 +121,7 @@ class EmbeddedServer:
         (self._folder / "server.json").write_text(json.dumps(where))
         command = [str(program), "server", "start-dev", "--ip", "127.0.0.1", "--port", str(port), *TUNING]
         command += ["--db-filename", str(self._folder / "temporal.sqlite"), "--log-level", "error"]
-        command += [f"--search-attribute={name}=Keyword" for name in (STATE_ATTRIBUTE, GRAPH_ATTRIBUTE)]
+        command += [f"--search-attribute={name}=Keyword" for name in ATTRIBUTES]
         command += ["--ui-port", str(ui_port)] if ui else ["--headless"]
         keeper = [sys.executable, "-I", "-S", str(Path(__file__).with_name("keeper.py")), str(self._folder)]
         with self._locked("server.lock") as lock, (self._folder / "server.log").open("w") as log:
@@ -140,7 +140,7 @@ class EmbeddedServer:
 
     @contextmanager
     def _locked(self, name: str, how: int = fcntl.LOCK_EX) -> Iterator[int]:
-        """Closing, not unlocking, so that a child who inherited the lock keeps it."""
+        """Hold a file lock. It ends by closing, not unlocking, so a child that inherited it keeps it."""
         descriptor = self._open(name)
         try:
             fcntl.flock(descriptor, how)

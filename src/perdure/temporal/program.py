@@ -16,7 +16,7 @@ logger = logging.getLogger("perdure")
 
 
 def find_temporal(setting: Path | None) -> Path:
-    """The setting, then PATH, then Perdure's cache, which is filled if need be. Blocks."""
+    """Look in the setting, then PATH, then Perdure's cache, which is filled if need be. Blocks."""
     if setting:
         if found := shutil.which(setting.expanduser()):
             return Path(found).absolute()
@@ -60,7 +60,7 @@ def _from_conda_forge(scratch: Path) -> Path | None:
 
 
 def _from_temporal(scratch: Path) -> Path:
-    """The SDK downloads the program only as part of starting it."""
+    """Have the SDK download the program, which it does only as part of starting it."""
     from temporalio.testing import WorkflowEnvironment
 
     async def download() -> None:

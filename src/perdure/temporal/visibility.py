@@ -24,7 +24,7 @@ def of_a_start(graph: str) -> TypedSearchAttributes:
 
 
 async def has_attributes(client: Client) -> bool | None:
-    """None if the server did not say. It tries a search, as listing attributes needs more rights."""
+    """Find out by trying a search, as listing attributes needs more rights. None if the server is silent."""
     query = " AND ".join(f"{name} = '-'" for name in ATTRIBUTES)
     request = ListWorkflowExecutionsRequest(namespace=client.namespace, page_size=1, query=query)
     try:
@@ -35,7 +35,7 @@ async def has_attributes(client: Client) -> bool | None:
 
 
 class Visibility:
-    """What this process last found, so that registering them needs no restart."""
+    """Keeps checking for the search attributes, so that registering them needs no restart."""
 
     is_on, _next_look = False, 0.0
 

@@ -88,7 +88,7 @@ def shortfall(grant: Decision, policy: Approval, requester: str | None) -> str |
 
 
 def _widened(policy: Approval, roles: Sequence[str], escalated_to: str | None) -> Approval:
-    """The role that an approval was escalated to may decide it, whoever the policy names."""
+    """Lift the policy's role and names for someone who has the role that it was escalated to."""
     return dataclasses.replace(policy, role=None, among=()) if escalated_to in roles else policy
 
 
@@ -149,5 +149,5 @@ def authorization(
 
 
 def _outcome(asked: dict[str, Any], vote: Vote) -> tuple[bool, str]:
-    """Votes agree only if they are for the very same arguments."""
+    """Return what a vote is for. Votes agree only if they are for the very same arguments."""
     return vote.approves, fingerprint({**asked["arguments"], **jsonable(vote.edits)}, normalise=True)

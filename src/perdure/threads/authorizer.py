@@ -18,7 +18,7 @@ class AuthorizerCaller:
     """Where an async authorizer runs: the loop of the user's nodes."""
 
     def objection(self, asked: Authorization) -> str | None:
-        """Blocks."""
+        """Ask the authorizer, and return why it does not allow this, or None. Blocks."""
         if self.authorizer is None:
             return (
                 "This approval needs the authorizer, and this worker has none. Give all workers the same one."

@@ -1,4 +1,4 @@
-"""Reading a thread's checkpoints as a story: what ran, what changed and what was next. It needs no graph."""
+"""Reading from a thread's checkpoints what ran, what changed and what was next. It needs no graph."""
 
 from collections.abc import Sequence
 from contextlib import suppress
@@ -18,6 +18,8 @@ _PULL, _PUSH = "~__pregel_pull, ", "~__pregel_push, "
 
 
 class Timeline:
+    """A thread's checkpoints, oldest first, with those of its subgraphs."""
+
     def __init__(self, checkpoints: Sequence[StoredCheckpoint]) -> None:
         self.checkpoints = checkpoints
         self._by_id = {each.id: each for each in checkpoints}
@@ -30,7 +32,7 @@ class Timeline:
         return self._children.get(saved.id)
 
     def named(self, given: str | int | None) -> StoredCheckpoint:
-        """By its id or the start of it, by the top graph's step, or (None) the top graph's latest."""
+        """Find a checkpoint by its id or the start of it, or by the top graph's step. None is the latest."""
         text, top = str(given), [each for each in self.checkpoints if not each.namespace]
         found = top[-1:] if given is None else [each for each in top if str(each.step) == text]
         found = found or [each for each in self.checkpoints if len(text) >= 8 and each.id.startswith(text)]
@@ -74,7 +76,7 @@ class Timeline:
         ]
 
     def state(self, saved: StoredCheckpoint) -> dict[str, Any]:
-        """A DeltaChannel needs its reducer, so it is given as its last snapshot and the writes since."""
+        """Return the state as JSON data. A DeltaChannel is its last snapshot and the writes since."""
         state = {name: views.shown(value) for name, value in saved.values.items() if is_state(name)}
         for name in sorted(_deltas(saved) - state.keys()):
             writes: list[Any] = []
@@ -103,7 +105,7 @@ def is_state(channel: str) -> bool:
 
 
 def tasks_from(saved: StoredCheckpoint | None) -> dict[str, str]:
-    """The names of the tasks that wrote anything from this checkpoint, by id."""
+    """Return the names of the tasks that wrote anything from this checkpoint, by id."""
     paths = {write.task: write.path for write in saved.writes if write.path} if saved else {}
     sends = _sent_to(saved) if saved and any(path.startswith(_PUSH) for path in paths.values()) else []
     return {id: _name(path, sends) for id, path in paths.items()}

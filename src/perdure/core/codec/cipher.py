@@ -15,6 +15,8 @@ MARK = b"\xc1"
 
 
 class Cipher:
+    """Seals values with the first of the setting's comma-separated keys, and opens them with any."""
+
     def __init__(self, setting: str | None) -> None:
         self._keys: dict[bytes, Any] = {}
         for text in setting.split(",") if setting else ():
@@ -26,14 +28,14 @@ class Cipher:
         self.is_on = bool(self._keys)
 
     def seal(self, data: bytes) -> bytes:
-        """With no key, `data` as it is."""
+        """Encrypt `data`. With no key, return it as it is."""
         if not self.is_on:
             return data
         (id, key), nonce = next(iter(self._keys.items())), os.urandom(12)
         return b"".join([MARK, id, nonce, key.encrypt(nonce, data, None)])
 
     def open(self, sealed: bytes) -> bytes:
-        """Raises `Unavailable`, so that a worker without the key leaves the thread to one that has it."""
+        """Decrypt. It raises `Unavailable`, so that a worker without the key leaves the thread to another."""
         from cryptography.exceptions import InvalidTag
 
         if sealed[1:5] not in self._keys:

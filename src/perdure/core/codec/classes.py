@@ -19,7 +19,7 @@ _SLOTTED_RECORDS = {
 
 
 def name_of(cls: type) -> tuple[str, str]:
-    """The module and the name that a stored value of this class carries."""
+    """Return the module and the name that a stored value of this class carries."""
     name = STORED_AS.get(cls.__module__, cls.__module__), cls.__qualname__
     if getattr(sys.modules.get(name[0]), name[1], None) is not cls:
         _unimportable[name] = cls
@@ -27,7 +27,7 @@ def name_of(cls: type) -> tuple[str, str]:
 
 
 def find(module: str, name: str) -> type:
-    """The class called so. Raises `BadValue` if there is none."""
+    """Return the class with this stored name. Raises `BadValue` if there is none."""
     if known := _unimportable.get((module, name)):
         return known
     try:
@@ -54,7 +54,7 @@ def is_v1_model(cls: type) -> bool:
 
 
 def _search(module: str, name: str) -> type | None:
-    """The newest live class of that name, among all that this process has defined."""
+    """Find the newest live class of that name, among all that this process has defined."""
     found, seen, queue = None, set(), [object]
     for parent in queue:
         for cls in type.__subclasses__(parent):

@@ -32,7 +32,7 @@ class Lost:
 
 
 def decode(data: bytes) -> Any:
-    """Raises `BadValue` if any part cannot be restored."""
+    """Turn stored bytes back into a value. Raises `BadValue` if any part cannot be restored."""
     decoder = Decoder()
     value = decoder.unpack(data)
     if decoder.lost:
@@ -48,6 +48,8 @@ def find_lost(value: Any) -> Lost | None:
 
 
 class Decoder:
+    """Decodes without raising: what cannot be restored becomes a `Lost`, and is listed in `lost`."""
+
     def __init__(self) -> None:
         self.lost: list[Lost] = []
 
@@ -150,7 +152,7 @@ def _defaultdict(cls: Any, items: dict[Any, Any], factory: str | None) -> Any:
 
 
 def _builtin(cls: Any, contents: Any) -> Any:
-    """A built-in value, or one of a subclass, whose own constructor may take anything."""
+    """Make a built-in value, or one of a subclass, without calling a constructor that may take anything."""
     base: Any = next(base for base in BUILTIN_BASES if issubclass(cls, base))
     if base is dict:
         value = cls.__new__(cls)

@@ -54,7 +54,7 @@ _SURROGATE = re.compile("[\ud800-\udfff]")
 
 
 def encode(value: Any) -> bytes:
-    """Raises `BadValue` for a value that would not come back as it is."""
+    """Turn a value into bytes. Raises `BadValue` for one that would not come back as it is."""
     encoded = _Encoder(sort=False).pack(value)
     if name := secrets.found_in(encoded):
         raise BadValue(f"it holds the credential {name!r}, which must stay on the worker")
@@ -62,7 +62,7 @@ def encode(value: Any) -> bytes:
 
 
 def fingerprint(value: Any, *, normalise: bool = False) -> str:
-    """A hash that equal values share, whatever the order of their keys or, if asked, their Unicode form."""
+    """Hash a value, ignoring the order of its keys and, with `normalise`, its text's Unicode form."""
     return hashlib.sha256(_Encoder(sort=True, normalise=normalise).pack(value)).hexdigest()
 
 
@@ -82,7 +82,7 @@ class _Encoder:
             raise BadValue("it contains itself or is nested too deeply") from None
 
     def _lower(self, value: Any) -> Any:
-        """`value` as what msgpack holds natively, with extensions for the rest."""
+        """Return `value` as what msgpack holds natively, with extensions for the rest."""
         cls = type(value)
         if cls is str:
             value = unicodedata.normalize("NFC", value) if self._normalise else value

@@ -15,7 +15,7 @@ def watch(name: str, value: str) -> None:
 
 
 def found_in(data: bytes) -> str | None:
-    """The name of a credential whose value is in `data`."""
+    """Return the name of a credential whose value is in `data`."""
     return next((name for value, name in _names.items() if value.encode(errors="replace") in data), None)
 
 
@@ -32,6 +32,6 @@ def redact_json(text: str) -> str:
 
 
 def unfinished(text: str) -> int:
-    """How many characters at the end of `text` could be the start of a credential."""
+    """Count the characters at the end of `text` that could be the start of a credential."""
     starts = (n for value in _names for n in range(1, len(value)) if text.endswith(value[:n]))
     return max(starts, default=0)

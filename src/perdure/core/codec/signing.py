@@ -11,7 +11,7 @@ VALID_SECONDS = 24 * 3600
 
 
 def sign(key: str, thread_id: str, signal: dict[str, Any]) -> dict[str, Any]:
-    """The signal's body, with an expiry and a signature over all of it and the thread's id."""
+    """Return the signal's body with an expiry, and a signature over all of it and the thread's id."""
     body = {**signal, "expires": int(time.time()) + VALID_SECONDS}
     return {**body, "signature": _signature(key, thread_id, body)}
 

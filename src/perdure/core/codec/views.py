@@ -12,12 +12,12 @@ CLASS = "(class)"
 
 
 def shown(data: bytes) -> Any:
-    """As JSON data. A message keeps only the fields that say something."""
+    """Return a stored value as JSON data. A message keeps only the fields that are not empty."""
     return _view(data, typed=False)
 
 
 def comparable(data: bytes) -> Any:
-    """As `shown`, with each object's class. Messages lose their ids, which are random."""
+    """Return a stored value as JSON data with each object's class, and without messages' random ids."""
     return _view(data, typed=True)
 
 

@@ -14,7 +14,7 @@ class Approval:
     role: str | None = None
     """Each approver must have this role."""
     not_requester: bool = False
-    """Whoever started the thread may not approve."""
+    """The requester may not approve: whoever started the thread, or sent its latest turn."""
     approvers: int = 1
     """How many different people must approve. One rejection is final."""
     among: Sequence[str] = ()
@@ -36,7 +36,7 @@ class Approval:
 
 @dataclass(frozen=True, kw_only=True)
 class Authorization:
-    """May `by` decide on this action, now?"""
+    """What an authorizer is asked: may `by` decide on this action, now?"""
 
     by: str
     roles: tuple[str, ...]

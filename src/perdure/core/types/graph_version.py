@@ -1,4 +1,4 @@
-"""A graph's version and shape, as each thread records them. Importing this does not import LangGraph."""
+"""A graph's version: its shape and a hash of its code. Importing this does not import LangGraph."""
 
 import hashlib
 from functools import cached_property
@@ -23,7 +23,7 @@ class Node(BaseModel):
 
 
 class GraphVersion(BaseModel):
-    """Stored as JSON: add only fields that have defaults."""
+    """A graph's nodes, fields and code hash. Even a new field here changes every graph's `version`."""
 
     nodes: dict[str, Node]
     fields: dict[str, Field]
@@ -37,7 +37,7 @@ class GraphVersion(BaseModel):
 
     @property
     def names(self) -> set[str]:
-        """Of its nodes, at any depth."""
+        """The names of its nodes, at any depth."""
         return set(self.nodes).union(*(node.inner.names for node in self.nodes.values() if node.inner))
 
     def is_the_same_graph(self, other: "GraphVersion") -> bool:

@@ -1,4 +1,4 @@
-"""What a user can set on a thread: its budget, and its questions' timers."""
+"""What a user can set on a thread: its budget, and its interrupts' timers."""
 
 import dataclasses
 from collections.abc import Mapping, Sequence
@@ -83,7 +83,7 @@ class Timers:
 
 
 def read_as(cls: type[T], given: Any) -> T:
-    """From an instance, or from the table or JSON object of its fields."""
+    """Make a `cls` from an instance, or from the table or JSON object of its fields."""
     if isinstance(given, cls):
         return given
     what, names = cls.__name__.lower(), [field.name for field in dataclasses.fields(cls)]

@@ -9,6 +9,8 @@ from perdure.core.errors import Refused
 
 @dataclass(frozen=True, kw_only=True)
 class Migration:
+    """How `Client.migrate` changes each thread, so that it fits a new version of its graph."""
+
     name: str
     """A thread gets each name's migration once."""
     rename_nodes: Mapping[str, str] = field(default_factory=dict)

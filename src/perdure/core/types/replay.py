@@ -18,6 +18,8 @@ class Change:
 
 @dataclass(frozen=True, kw_only=True)
 class Checkpoint:
+    """One checkpoint in `Thread.history()`."""
+
     id: str
     namespace: str
     """Empty for the top graph."""
@@ -33,6 +35,8 @@ class Checkpoint:
 
 @dataclass(frozen=True, kw_only=True)
 class Divergence:
+    """A step at which a replay did not give what was recorded."""
+
     step: int
     namespace: str
     checkpoint: str
@@ -63,6 +67,8 @@ class Step:
 
 @dataclass(frozen=True, kw_only=True)
 class Mechanism:
+    """What one of the two replays ran again, what it reused, and what that cost."""
+
     ran_again: str
     reused: str
     bytes_read: int
@@ -71,6 +77,8 @@ class Mechanism:
 
 @dataclass(frozen=True, kw_only=True)
 class Replay:
+    """The verdict of `Thread.replay()`: Temporal's replay and LangGraph's, compared step by step."""
+
     thread: str
     graph: str
     agree: bool

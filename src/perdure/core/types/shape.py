@@ -1,4 +1,4 @@
-"""The outline of a graph's input, which lets a client refuse a misfit without loading the graph."""
+"""The shape of a graph's input, which lets a client refuse a misfit without loading the graph."""
 
 import logging
 from collections.abc import Mapping
@@ -16,7 +16,7 @@ JsonKind = Literal["text", "a number", "true or false", "a list", "an object"]
 
 
 def kind_of(value: Any) -> JsonKind | None:
-    """Which kind of JSON value this is. None for null, and for anything JSON has no word for."""
+    """Return which kind of JSON value this is. None for null, and for anything JSON has no word for."""
     return kind_of_type(type(value))
 
 
@@ -33,6 +33,8 @@ def kind_of_type(cls: Any) -> JsonKind | None:
 
 
 class Shape(BaseModel):
+    """The fields that a graph's input may have. Stored as JSON: add only fields that have defaults."""
+
     model_config = ConfigDict(frozen=True)
 
     fields: dict[str, JsonKind | None] | None = None

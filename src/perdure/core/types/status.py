@@ -125,7 +125,7 @@ class Usage:
 
 @dataclass(frozen=True, kw_only=True)
 class Notice:
-    """What a hook or a webhook is told. It may be told twice, with the same `id`."""
+    """What a hook or a webhook is given. It may come twice, with the same `id`."""
 
     id: str
     event: str

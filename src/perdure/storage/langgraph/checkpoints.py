@@ -47,7 +47,7 @@ _FIELD_NAMES = {
 
 
 class Checkpoints(BaseCheckpointSaver[str]):
-    """Made anew for each activity. It works from sync and async nodes alike."""
+    """One activity's checkpointer. It works from sync and async nodes alike."""
 
     def __init__(self, database: Database) -> None:
         self._write: Writer = database.write_sync
@@ -70,7 +70,7 @@ class Checkpoints(BaseCheckpointSaver[str]):
         return f"{number:032}.{random.SystemRandom().getrandbits(53):016}"
 
     def id_for(self, namespace: str, step: int) -> str | None:
-        """The id that the next checkpoint there must have. None leaves it to LangGraph."""
+        """Return the id that the next checkpoint there must have, or None to leave it to LangGraph."""
         return None
 
     def with_allowlist(self, extra_allowlist: object) -> "Checkpoints":
@@ -228,7 +228,7 @@ class Checkpoints(BaseCheckpointSaver[str]):
         )
 
     async def _commit(self, change: Change) -> None:
-        """Changes that arrive together share a transaction, as a task's writes and its checkpoint do."""
+        """Commit `change` together with any that arrive beside it, as a task's writes and checkpoint do."""
         done: asyncio.Future[None] = asyncio.get_running_loop().create_future()
         self._queued.append((change, done))
         await asyncio.sleep(0)
@@ -308,7 +308,7 @@ def _is_label(name: str, value: Any) -> bool:
 
 
 def _spoils_as_json(value: Any) -> bool:
-    """The PostgreSQL saver keeps text and numbers in JSONB, which would refuse or alter this one."""
+    """Whether JSONB, where the PostgreSQL saver keeps text and numbers, would refuse or alter this."""
     cls = type(value)
     if cls is str:
         return len(value) > 1024 or not is_storable(value) or redact(value) != value

@@ -18,7 +18,7 @@ CONTROL = frozenset({"__error__", "__error_source_node__", "__interrupt__", "__r
 
 
 class Stored(BaseModel):
-    """These go into export files: add only fields that have defaults."""
+    """The base of models that go into export files. Add only fields that have defaults."""
 
     model_config = ConfigDict(ser_json_bytes="base64", val_json_bytes="base64")
 
@@ -31,6 +31,8 @@ class Write(Stored):
 
 
 class StoredCheckpoint(Stored):
+    """A checkpoint with its values and writes still encoded."""
+
     namespace: str
     id: str
     parent: str | None
@@ -63,7 +65,7 @@ class StoredCheckpoint(Stored):
 
 
 def read(session: Session, thread_id: str) -> list[StoredCheckpoint]:
-    """Oldest first, at every depth. Writes are read last, so that no checkpoint lacks those that made it."""
+    """Read all checkpoints, oldest first. Writes are read last, so that none lacks those that made it."""
     if not session.has_table("checkpoints"):
         return []
 

@@ -1,4 +1,4 @@
-"""What each thread, and each agent in it, has used and may use."""
+"""`perdure_budgets`: what each thread, and each agent in it, has used and may use."""
 
 import json
 from collections.abc import Mapping
@@ -40,13 +40,13 @@ def accounts(session: Session, thread_id: str) -> dict[str, Account]:
 
 
 def charge(session: Session, thread_id: str, agent: str, amounts: Mapping[str, float]) -> None:
-    """If a commit's reply is lost this counts twice, which errs on the safe side."""
+    """Add to what has been spent. If a commit's reply is lost this counts twice, which is the safe side."""
     every = {kind: float(amounts.get(kind, 0)) for kind in KINDS}
     session.put("perdure_budgets", _ADD, thread_id=thread_id, agent=agent, **every)
 
 
 def set_limits(session: Session, thread_id: str, agent: str, budget: Budget, *, replace: bool = True) -> None:
-    """Kinds that `budget` leaves out stay as they are. Without `replace`, so do all that are set."""
+    """Set the limits that `budget` has. Without `replace`, those that are set already stay."""
     account = accounts(session, thread_id).get(agent)
     before = account.limits if account else {}
     limits = before | budget._limits() if replace else budget._limits() | before

@@ -1,4 +1,4 @@
-"""The graphs that workers have served on each task queue."""
+"""`perdure_graphs`: the graphs that workers have served on each task queue."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -27,7 +27,7 @@ def publish(session: Session, task_queue: str, listings: Iterable[Listing]) -> N
 
 
 def look_up(session: Session, task_queue: str, name: str) -> Listing | None:
-    """None if no worker has served the queue yet. Raises `Refused` if they have, but not this graph."""
+    """Find a graph. None if no worker has served the queue; `Refused` if they have, but not this graph."""
     row = session.row("SELECT * FROM perdure_graphs WHERE task_queue = ? AND name = ?", [task_queue, name])
     if row:
         return _listing(row)

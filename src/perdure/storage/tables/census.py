@@ -5,7 +5,7 @@ from perdure.storage.tables import ledger
 
 
 def threads_by_state(session: Session) -> dict[tuple[str, str], int]:
-    """By graph and state."""
+    """Count threads by graph and state."""
     sql = "SELECT graph, state, count(*) AS n FROM perdure_threads GROUP BY graph, state"
     return {(row["graph"], row["state"]): row["n"] for row in session.rows(sql)}
 
@@ -15,7 +15,7 @@ def graphs(session: Session) -> set[str]:
 
 
 def unknown_effects(session: Session) -> int:
-    """Those that were sent, have no receipt, and are not under way."""
+    """Count the effects that were sent, have no receipt, and are not under way."""
     sent = session.rows("SELECT id, doubted_at FROM perdure_effects WHERE state = 'sent'")
     return sum(row["doubted_at"] is not None or not ledger.is_in_flight(session, row["id"]) for row in sent)
 

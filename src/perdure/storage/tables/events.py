@@ -1,4 +1,4 @@
-"""The event log: what has happened in a thread, in order. `docs/streaming.md` lists the types."""
+"""`perdure_events`: what has happened in a thread, in order. `docs/reference/events.md` lists the types."""
 
 import json
 from collections.abc import Collection, Sequence
@@ -30,7 +30,7 @@ class Draft:
 
 
 def append(session: Session, thread_id: str, drafts: Sequence[Draft]) -> None:
-    """The caller holds the thread's row lock."""
+    """Number the drafts and add them to the log. The caller holds the thread's row lock."""
     for start in range(0, len(drafts), _ROWS_AT_ONCE):
         batch = drafts[start : start + _ROWS_AT_ONCE]
         _count_attempts(session, thread_id, batch)
@@ -55,7 +55,7 @@ def add(session: Session, thread_id: str, type: str, /, **data: Any) -> None:
 
 
 def holds(session: Session, thread_id: str, draft: Draft) -> bool:
-    """Whether a commit whose reply was lost has appended it."""
+    """Whether the log has this draft already, from a commit whose reply was lost."""
     sql = "SELECT 1 FROM perdure_events WHERE thread_id = ? AND at = ? AND type = ?"
     return session.row(sql, [thread_id, draft.at, draft.type]) is not None
 
@@ -92,7 +92,7 @@ def last_step_closed(session: Session, thread_id: str) -> int:
 
 
 def marks(session: Session, thread_ids: Collection[str]) -> dict[str, tuple[int, float]]:
-    """For each that exists, its latest event and when its row last changed."""
+    """Return each thread's latest event number and when its row last changed."""
     ids, found = list(thread_ids), {}
     for start in range(0, len(ids), _ROWS_AT_ONCE):
         batch = ids[start : start + _ROWS_AT_ONCE]
@@ -106,7 +106,7 @@ def marks(session: Session, thread_ids: Collection[str]) -> dict[str, tuple[int,
 
 
 def _count_attempts(session: Session, thread_id: str, drafts: Sequence[Draft]) -> None:
-    """Tell each step that starts which attempt it is, and how the one before it ended."""
+    """Add to each step that starts which attempt it is, and how the one before it ended."""
     steps = list(
         {each.data["step"] for each in drafts if each.type == STARTED and "attempt" not in each.data}
     )

@@ -1,4 +1,4 @@
-"""Settings that belong to the database, and not to any one process."""
+"""`perdure_facts`: settings that belong to the database, and not to any one process."""
 
 import json
 from typing import Any

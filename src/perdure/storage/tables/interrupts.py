@@ -1,4 +1,4 @@
-"""Questions: the interrupts, breakpoints, approvals and other waits that a thread has stopped at."""
+"""`perdure_questions`: the interrupts that a thread has stopped at, of every kind."""
 
 import json
 import time
@@ -17,14 +17,14 @@ from perdure.storage.database import Private, Row, Session
 from perdure.storage.tables import audiences, events
 
 STALE = "stale"
-"""In place of a question's version: if its node would now ask something else, let it."""
+"""In place of an interrupt's version: if its node would now ask something else, let it."""
 TRUSTED = "trusted"
-"""Likewise: a person has said that its answer holds, whatever its node now asks."""
+"""In place of an interrupt's version: a person has said that its answer holds, whatever its node now asks."""
 
 
 @dataclass(frozen=True)
 class NewInterrupt:
-    """A question as a task raised it."""
+    """An interrupt as a task raised it."""
 
     id: str
     node: str
@@ -35,6 +35,8 @@ class NewInterrupt:
 
 @dataclass(frozen=True)
 class InterruptRecord:
+    """A stored interrupt. `answer_id` names the one answer that won."""
+
     id: str
     node: str
     value: bytes
@@ -77,7 +79,7 @@ class StepInterrupts:
     """What has been asked and answered at one checkpoint.
 
     LangGraph names an interrupt by its position alone. If a node comes to ask something else there, the
-    first question is withdrawn, and the next ones are ID-2, ID-3 and so on. So an answer that was meant for
+    first is withdrawn, and the next ones are ID-2, ID-3 and so on. So an answer that was meant for
     one cannot reach another. `answers` and `standing` go by LangGraph's ids.
     """
 
@@ -91,14 +93,14 @@ class StepInterrupts:
         return f"{id}-{self.withdrawn[id] + 1}" if id in self.withdrawn else id
 
     def withdraw(self, id: str) -> InterruptRecord:
-        """Here only. The caller records it."""
+        """Withdraw an interrupt in memory, and return it for the caller to record."""
         self.answers.pop(id, None)
         self.withdrawn[id] = self.withdrawn.get(id, 0) + 1
         return self.standing.pop(id)
 
 
 def langgraph_id(public_id: str) -> str:
-    """The reverse of `StepQuestions.public_id`."""
+    """Return LangGraph's id for an interrupt: the reverse of `StepInterrupts.public_id`."""
     return (
         public_id
         if InterruptKind.of(public_id) is not InterruptKind.QUESTION
@@ -115,7 +117,7 @@ def replace_open(
     asks: Sequence[NewInterrupt],
     version: str,
 ) -> list[NewInterrupt]:
-    """Make `asks` the task's open questions, and close its others. Returns those that are new."""
+    """Make `asks` the task's open interrupts, and close its others. Return those that are new."""
     if session.execute(
         "UPDATE perdure_questions SET closed_at = ? "
         "WHERE thread_id = ? AND checkpoint_id = ? AND task_id = ? AND closed_at IS NULL",
@@ -165,7 +167,7 @@ def withdraw(session: Session, thread_id: str, id: str) -> None:
 
 
 def stamp(session: Session, thread_id: str, checkpoint: str, version: str) -> None:
-    """Count this checkpoint's questions as asked by `version`, which is `STALE` or `TRUSTED`."""
+    """Count this checkpoint's interrupts as asked by `version`, which is `STALE` or `TRUSTED`."""
     sql = "UPDATE perdure_questions SET version = ? WHERE thread_id = ? AND checkpoint_id = ?"
     session.execute(sql, [version, thread_id, checkpoint])
 

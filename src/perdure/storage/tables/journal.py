@@ -1,4 +1,4 @@
-"""Audit entries for what happens to a thread without anyone's asking."""
+"""`perdure_journal`: audit entries that no other table holds."""
 
 import time
 import uuid
@@ -17,7 +17,7 @@ def note(
     by: str | None = None,
     once: str | None = None,
 ) -> None:
-    """Of several notes with the same `once`, the first is kept."""
+    """Add an audit entry. Of several with the same `once`, the first is kept."""
     session.put(
         "perdure_journal",
         thread_id=thread_id,

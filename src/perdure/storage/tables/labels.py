@@ -1,4 +1,4 @@
-"""The metadata in a thread's config, by which threads can be found."""
+"""`perdure_labels`: digests of the metadata in a thread's config, by which threads can be found."""
 
 import json
 from collections.abc import Mapping
@@ -10,12 +10,12 @@ from perdure.storage.database import Session
 
 
 def label(name: str, value: Any) -> str:
-    """The number 7 and the text "7" get the same one, because a filter in a URL cannot tell them apart."""
+    """Digest one entry. The number 7 and the text "7" match, as a filter in a URL cannot tell them apart."""
     return digest(name, value if isinstance(value, str) else json.dumps(value, sort_keys=True))
 
 
 def metadata(options: bytes) -> dict[str, Any]:
-    """As JSON data, from the thread's stored options."""
+    """Return the metadata in a thread's stored options, as JSON data."""
     shown = views.shown(options)
     return dict(shown[1].get("metadata") or {}) if isinstance(shown, list) else {}
 

@@ -52,7 +52,7 @@ class Lease:
         return lambda: max((Token(**row) for row in earlier()), default=None)
 
     def check(self, session: Session) -> None:
-        """The lock is a statement of its own, so that the check sees what its last holder committed."""
+        """Raise `LeaseLost` unless the lease is good. Locking first lets it see the last holder's commit."""
         if session.lock_row:
             session.send(f"SELECT 1 FROM perdure_threads WHERE id = ?{session.lock_row}", [self.thread_id])
         lost = LeaseLost(f"A later attempt has taken over thread {self.thread_id!r}, or it has ended.")

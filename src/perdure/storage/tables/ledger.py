@@ -31,6 +31,8 @@ class Phase(StrEnum):
 
 @dataclass(frozen=True)
 class Intent:
+    """A call that is about to be sent. Its fields, other than `tasks`, are columns."""
+
     id: str
     key: str
     name: str
@@ -47,6 +49,8 @@ class Intent:
 
 @dataclass(frozen=True)
 class EffectRecord:
+    """A row of the ledger."""
+
     id: str
     key: str
     name: str
@@ -124,7 +128,7 @@ def begin(
     nonce: str,
     grant: str | None,
 ) -> bool:
-    """Record the intent to send. False if the entry is no longer as the caller has `seen` it."""
+    """Record the intent to send. False if the record is no longer as the caller has `seen` it."""
     propose(session, lease.thread_id, intent, arguments)
     phase, sends = (seen.phase, seen.sends) if seen else (Phase.PROPOSED, 0)
     if not session.execute(
@@ -149,7 +153,7 @@ def begin(
 
 
 def keep_receipt_of_send(session: Session, effect_id: str, send: int, receipt: Receipt) -> None:
-    """The one write that needs no lease: what the service said to a call that was really made."""
+    """Store what the service said to a call that was really made. It is the one write with no lease."""
     sql = "UPDATE perdure_sends SET receipt = ?, receipt_json = ? WHERE effect_id = ? AND number = ?"
     session.execute(sql, [*receipt.columns, effect_id, send])
 
@@ -180,14 +184,14 @@ def mark_not_done(session: Session, effect_id: str, send: int, note: str) -> Non
 
 
 def doubt(session: Session, effect_id: str, send: int, now: float, error: str | None = None) -> None:
-    """The send has ended with no receipt: by raising `error`, or with its lease. The settle window starts."""
+    """Start the settle window of a send that ended with no receipt: by raising `error`, or with its lease."""
     note = Private(brief(error or "Its worker was lost during the call.", 1000))
     changes = "doubted_at = ?, errors = errors + ?, note = ?"
     _after_send(session, effect_id, send, changes, [now, int(error is not None), note], "doubted_at IS NULL")
 
 
-def count_lookup_errors(session: Session, entry: EffectRecord, count: int) -> None:
-    _after_send(session, entry.id, entry.sends, "lookup_errors = ?", [count])
+def count_lookup_errors(session: Session, record: EffectRecord, count: int) -> None:
+    _after_send(session, record.id, record.sends, "lookup_errors = ?", [count])
 
 
 def mark_survived(session: Session, effect_ids: Collection[str], survived: bool) -> None:
@@ -210,13 +214,13 @@ def is_in_flight(session: Session, effect_id: str) -> bool:
 
 
 def resolve(session: Session, effect_id: str, done: bool, receipt: Any, by: str | None) -> None:
-    """A person's word on a send whose outcome is not known. What is known stays as it is."""
-    entry, person = find(session, effect_id), by or "an unnamed sender"
-    if entry and entry.phase is Phase.SENT and not is_in_flight(session, effect_id):
+    """Record a person's word on a send whose outcome is not known. What is known stays as it is."""
+    record, person = find(session, effect_id), by or "an unnamed sender"
+    if record and record.phase is Phase.SENT and not is_in_flight(session, effect_id):
         if done:
             mark_done(session, effect_id, Receipt(receipt), f"Recorded as done by {person}.")
         else:
-            mark_not_done(session, effect_id, entry.sends, f"Recorded as not done by {person}.")
+            mark_not_done(session, effect_id, record.sends, f"Recorded as not done by {person}.")
 
 
 def sent_by(

@@ -1,6 +1,5 @@
-"""The outbox: what the user's hook or webhook has yet to be told."""
+"""`perdure_notices`: the notices that the user's hook or webhook has yet to take."""
 
-import json
 import time
 import uuid
 
@@ -13,26 +12,26 @@ from perdure.storage.tables import timers as timer_table
 MAX_ATTEMPTS = 20
 
 
-def post(session: Session, thread_id: str, question_id: str, event: str) -> None:
+def post(session: Session, thread_id: str, interrupt_id: str, event: str) -> None:
     session.put(
         "perdure_notices",
         thread_id=thread_id,
         id=uuid.uuid4().hex,
-        question_id=question_id,
+        question_id=interrupt_id,
         event=event,
         made_at=time.time(),
     )
 
 
 def undelivered(session: Session, thread_id: str, graph: str, is_open: bool) -> list[Notice]:
-    """Oldest first. Those that would call someone to a question that is closed are dropped."""
+    """List them, oldest first. Those about an interrupt that has closed are dropped."""
     found = []
     for row in session.rows(
         "SELECT * FROM perdure_notices WHERE thread_id = ? ORDER BY made_at", [thread_id]
     ):
-        question = interrupts.find(session, thread_id, row["question_id"])
-        if question and (row["event"] == "expired" or (is_open and question.is_open)):
-            shown = question.as_interrupt(json.loads(question.value_json))
+        interrupt = interrupts.find(session, thread_id, row["question_id"])
+        if interrupt and (row["event"] == "expired" or (is_open and interrupt.is_open)):
+            shown = interrupt.as_interrupt(interrupt.data)
             found.append(
                 Notice(id=row["id"], event=row["event"], thread=thread_id, graph=graph, interrupt=shown)
             )

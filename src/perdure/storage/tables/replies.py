@@ -1,4 +1,4 @@
-"""What is known of tool calls whose task never finished, so that a later turn can close them truthfully."""
+"""`perdure_tool_replies`: what is known of tool calls whose task never finished, for a later run to use."""
 
 import json
 from collections.abc import Mapping
@@ -30,10 +30,10 @@ def forget(session: Session, thread_id: str) -> None:
 
 
 def recall(session: Session, thread_id: str, call: str) -> Any:
-    """The tool's own message, or else a sentence for the model."""
+    """Return the tool's own reply, or else a sentence that tells the model what became of the call."""
     named = [thread_id, brief(call)]
-    told = [
-        _told(row["name"], row["state"], row["receipt_json"], row["compensated_at"])
+    outcomes = [
+        _outcome(row["name"], row["state"], row["receipt_json"], row["compensated_at"])
         for row in session.rows(
             "SELECT e.* FROM perdure_effect_uses u JOIN perdure_effects e ON e.id = u.effect_id "
             "WHERE u.thread_id = ? AND e.tool_call = ? ORDER BY e.created_at",
@@ -41,10 +41,10 @@ def recall(session: Session, thread_id: str, call: str) -> Any:
         )
     ]
     row = session.row("SELECT value FROM perdure_tool_replies WHERE thread_id = ? AND tool_call = ?", named)
-    return decode(row["value"]) if row else " ".join([_CUT_SHORT, *told])
+    return decode(row["value"]) if row else " ".join([_CUT_SHORT, *outcomes])
 
 
-def _told(name: str, state: str, receipt: str | None, compensated_at: float | None) -> str:
+def _outcome(name: str, state: str, receipt: str | None, compensated_at: float | None) -> str:
     if compensated_at:
         return f"{name} was done, and then undone."
     if receipt is not None:

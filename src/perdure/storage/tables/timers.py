@@ -1,4 +1,4 @@
-"""When a thread's workflow must wake by itself. `ringing` says what then happens."""
+"""`perdure_alarms`: when a thread's workflow must wake by itself. `threads.timers` says what then happens."""
 
 import time
 from dataclasses import dataclass
@@ -12,7 +12,7 @@ from perdure.core.types.limits import Timers
 from perdure.storage.database import Private, Session
 
 THREAD = ""
-"""In place of a question's id."""
+"""In place of an interrupt's id, for the thread's own timers."""
 
 
 class TimerKind(StrEnum):
@@ -22,7 +22,7 @@ class TimerKind(StrEnum):
     EXPIRE = "expire"
     DEADLINE = "deadline"
     LOOK_AGAIN = "look_again"
-    """At an obstacle, which may be gone."""
+    """Check whether the deployed code now fits a blocked thread."""
 
 
 @dataclass(frozen=True)
@@ -58,7 +58,7 @@ def for_interrupt(interrupt_id: str, timers: Timers, now: float) -> list[Timer]:
 
 
 def set_deadline(session: Session, thread_id: str, when: datetime | float | None) -> None:
-    """A number is seconds from now."""
+    """Replace the thread's deadline. A number is seconds from now."""
     clear(session, thread_id, THREAD, TimerKind.DEADLINE)
     if isinstance(when, datetime):
         add(session, thread_id, Timer(THREAD, TimerKind.DEADLINE, when.timestamp()))
@@ -73,7 +73,7 @@ def deadline(session: Session, thread_id: str) -> float | None:
 
 
 def move_to_temporals_clock(session: Session, thread_id: str, lead: float) -> None:
-    """`lead` is how far that clock is ahead of this one, as it is when a test skips time."""
+    """Shift the timers that a client set by `lead`, which Temporal's clock is ahead as a test skips time."""
     sql = "UPDATE perdure_alarms SET due_at = due_at + ?, is_local = 0 WHERE thread_id = ? AND is_local = 1"
     session.execute(sql, [lead, thread_id])
 
@@ -99,7 +99,7 @@ def take_due(session: Session, thread_id: str, now: float) -> list[Timer]:
 
 
 def earliest(session: Session, thread_id: str) -> float | None:
-    """Of those whose question is still open."""
+    """Return when the next timer is due, leaving out those of interrupts that have closed."""
     due: float | None = session.rows(
         "SELECT min(a.due_at) AS due FROM perdure_alarms a LEFT JOIN perdure_questions q "
         "ON q.thread_id = a.thread_id AND q.id = a.question_id "

@@ -1,4 +1,4 @@
-"""UntrackedValue channels, kept only on their way from one activity to the next."""
+"""`perdure_untracked`: UntrackedValue channels, kept only on their way from one activity to the next."""
 
 from typing import Any
 
