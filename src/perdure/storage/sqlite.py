@@ -123,16 +123,18 @@ class _Session(Session):
             yield
 
     def saver(self, serde: "SerializerProtocol") -> "BaseCheckpointSaver[str]":
-        saver: BaseCheckpointSaver[str] = _borrowing("saver")(self.connection, serde=serde)
-        return saver
+        from perdure.storage.langgraph.sqlite import SessionSaver  # LangGraph is slow to import
+
+        return SessionSaver(self.connection, serde=serde)
 
     def store(self) -> "BaseStore":
         return self._store
 
     @functools.cached_property
     def _store(self) -> "BaseStore":
-        store: BaseStore = _borrowing("store")(self.connection)
-        return store
+        from perdure.storage.langgraph.sqlite import SessionStore
+
+        return SessionStore(self.connection)
 
     def set_up_langgraph(self) -> None:
         from langgraph.checkpoint.sqlite import SqliteSaver
@@ -140,16 +142,3 @@ class _Session(Session):
 
         SqliteSaver(self.connection).setup()
         SqliteStore(self.connection).setup()
-
-
-@functools.cache
-def _borrowing(kind: str) -> Any:
-    """Subclass LangGraph's saver or store to leave transactions to the session. The import is slow."""
-    from langgraph.checkpoint.sqlite import SqliteSaver
-    from langgraph.store.sqlite import SqliteStore
-
-    def cursor(self: Any, transaction: bool = True) -> closing[sqlite3.Cursor]:
-        return closing(self.conn.cursor())
-
-    base, method = (SqliteSaver, "cursor") if kind == "saver" else (SqliteStore, "_cursor")
-    return type(base.__name__, (base,), {method: cursor})
