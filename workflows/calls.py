@@ -8,7 +8,7 @@ from typing import TypeVar
 from temporalio import workflow
 from temporalio.common import RetryPolicy
 
-from perdure.core.messages import PLAN, Advance, Message, Outcome
+from perdure.core.messages import PLAN, Advance, Message, Outcome, Start, Work
 
 T = TypeVar("T")
 
@@ -53,17 +53,29 @@ def is_up_to_date() -> bool:
     return workflow.patched("attributes-and-bursts")
 
 
-async def advance(request: Advance, lease: float) -> Outcome:
-    """Run tasks, or plan. Temporal retries only a lost attempt: a node's errors come back as outcomes."""
-    node = request.work.node if request.work else None
-    outcome: Outcome = await workflow.execute_activity(
-        # The activity's type is what Temporal's UI shows.
-        PLAN if node is None else f"node {node}" if node.startswith(("perdure.", "__")) else node or "node",
-        request,
-        result_type=Outcome,
-        heartbeat_timeout=timedelta(seconds=lease),
-        start_to_close_timeout=timedelta(days=365),
-        retry_policy=_AFTER_A_LOSS,
-        cancellation_type=workflow.ActivityCancellationType.WAIT_CANCELLATION_COMPLETED,
-    )
-    return outcome
+class Leases:
+    """Schedules the activities that run tasks, each with a higher lease token. The database enforces them."""
+
+    def __init__(self, start: Start) -> None:
+        self._execution, self.seconds, self.sequence = start.execution, start.lease_seconds, start.sequence
+
+    async def advance(self, work: Work | None, faults: int) -> Outcome:
+        """Run tasks, or plan. Temporal retries only a lost attempt: a node's errors come back as outcomes."""
+        # From the clock, so that tokens still grow in a workflow run that takes over an open thread.
+        self.sequence = max(self.sequence + 1, workflow.time_ns() // 1000)
+        node = work.node if work else None
+        outcome: Outcome = await workflow.execute_activity(
+            # The activity's type is what Temporal's UI shows.
+            PLAN
+            if node is None
+            else f"node {node}"
+            if node.startswith(("perdure.", "__"))
+            else node or "node",
+            Advance(execution=self._execution, sequence=self.sequence, work=work, faults=faults),
+            result_type=Outcome,
+            heartbeat_timeout=timedelta(seconds=self.seconds),
+            start_to_close_timeout=timedelta(days=365),
+            retry_policy=_AFTER_A_LOSS,
+            cancellation_type=workflow.ActivityCancellationType.WAIT_CANCELLATION_COMPLETED,
+        )
+        return outcome

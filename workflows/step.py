@@ -7,8 +7,7 @@ from temporalio import workflow
 from temporalio.exceptions import ActivityError, ApplicationError
 
 from perdure.core.messages import Kind, Outcome, Work
-from perdure.workflows.calls import MAX_LOST_ATTEMPTS, advance, is_up_to_date, within
-from perdure.workflows.leases import Leases
+from perdure.workflows.calls import MAX_LOST_ATTEMPTS, Leases, is_up_to_date, within
 from perdure.workflows.search_attributes import SearchAttributes
 from perdure.workflows.signal_queue import SignalQueue
 
@@ -93,7 +92,7 @@ class Step:
             if self._is_ending:
                 return Outcome(kind=Kind.HALTED)
             try:
-                return await advance(self._leases.grant(work, faults), self._leases.seconds)
+                return await self._leases.advance(work, faults)
             except ActivityError as error:
                 return Outcome(kind=Kind.FAILED, reason=_why_lost(work, error))
 

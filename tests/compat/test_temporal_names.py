@@ -18,13 +18,13 @@ from temporalio.worker import (
 )
 
 from perdure.core.codec.cipher import Cipher
-from perdure.core.messages import CANCELLED, PLAN, TIMER_FIRED, Advance
+from perdure.core.messages import CANCELLED, PLAN, TIMER_FIRED, Start, Work
 from perdure.replay.record import read_file
 from perdure.temporal.connection import runtime
 from perdure.temporal.converter import converter
 from perdure.workflows import PerdurePrune, PerdureThread
-from perdure.workflows.calls import advance, is_up_to_date
-from tests.compat.serverless import EXECUTION, PAYLOADS, payload, serverless
+from perdure.workflows.calls import Leases, is_up_to_date
+from tests.compat.serverless import EXECUTION, PAYLOADS, serverless
 from tests.compat.test_identifiers import chain, pays
 
 HISTORIES = Path(__file__).parent / "histories"
@@ -64,8 +64,9 @@ async def test_a_nodes_activity_is_named_after_it(monkeypatch, node, name):
         return activity
 
     monkeypatch.setattr(workflow, "execute_activity", execute_activity)
-    request = {"execution": EXECUTION, "sequence": 1, "work": {"node": node, "checkpoint": "c"}}
-    assert await advance(PAYLOADS.from_payload(payload(request), Advance), 10) == name
+    monkeypatch.setattr(workflow, "time_ns", lambda: 0)
+    leases = Leases(Start(graph="g", execution=EXECUTION, lease_seconds=10))
+    assert await leases.advance(Work(node=node, checkpoint="c"), 0) == name
 
 
 def test_the_released_patch_keeps_its_id(monkeypatch):
