@@ -30,7 +30,10 @@ def postgres():
 
 @pytest.fixture(params=["sqlite", "postgres"])
 def database_url(request):
-    return request.getfixturevalue("postgres").new_database() if request.param == "postgres" else None
+    """None for SQLite. For `harness` the tables are already there, which saves migrating in each test."""
+    if request.param == "postgres":
+        return request.getfixturevalue("postgres").new_database(migrated="harness" in request.fixturenames)
+    return None
 
 
 @pytest.fixture

@@ -21,6 +21,7 @@ from tests.compat.releases import tickets
 from tests.compat.releases.reading import read
 from tests.conftest import KEPT
 from tests.graphs.talking import paying
+from tests.support import needs
 from tests.support.desk import Desk
 from tests.support.gateway import bearer, served
 from tests.support.graphs import until
@@ -48,10 +49,8 @@ LEAVE_OPEN = """
 
 
 def extract(commit, folder):
-    archive = subprocess.run(["git", "archive", commit], cwd=ROOT, capture_output=True)
-    if archive.returncode:
-        give_up = pytest.fail if os.environ.get("CI") else pytest.skip
-        give_up(f"Release {commit} needs a clone with its whole history. {archive.stderr.decode().strip()}")
+    needs.commit(commit)
+    archive = subprocess.run(["git", "archive", commit], cwd=ROOT, capture_output=True, check=True)
     folder.mkdir(exist_ok=True)
     subprocess.run(["tar", "x"], input=archive.stdout, cwd=folder, check=True)
 
@@ -96,7 +95,16 @@ async def reopen(ids):
         return {id: await read(client.thread(id)) for id in ids}
 
 
-@pytest.fixture(scope="module", params=[("sqlite", "step"), ("postgres", "burst")], ids="-".join)
+@pytest.fixture(
+    scope="module",
+    params=[  # a group stays on one xdist worker, so each home is built once
+        pytest.param(("sqlite", "step"), marks=pytest.mark.xdist_group("sqlite-home")),
+        pytest.param(
+            ("postgres", "burst"), marks=[pytest.mark.xdist_group("postgres-home"), pytest.mark.more]
+        ),
+    ],
+    ids="-".join,
+)
 def home(request, tmp_path_factory):
     (database, mode), folder = request.param, tmp_path_factory.mktemp("upgrade")
     extract(RELEASES["schema 6"], release := folder / "release")
@@ -364,10 +372,13 @@ async def test_an_export_of_the_release_replays_and_sends_nothing(home, monkeypa
     assert home.filed(id) == filed
 
 
-@pytest.mark.parametrize("mode", ["step", "burst"])
-async def test_an_open_thread_of_schema_4_is_found_approved_and_finished(harness, shell, mode):
+async def test_an_open_thread_of_schema_4_is_found_approved_and_finished(
+    perdure_harness, database_url, shell, mode
+):
+    harness = perdure_harness
+    harness.database_url = database_url  # an empty database, for the release to set up
     extract(RELEASES["schema 4"], shell.folder)
-    shell.variables, harness.mode = harness.environ | {"PYTHONPATH": "src"}, mode
+    shell.variables = harness.environ | {"PYTHONPATH": "src"}
     shell.run(sys.executable, shell.write("leave_open.py", LEAVE_OPEN))
 
     async with served(harness, {"g": paying(paid := [], role="finance")}) as (client, http):

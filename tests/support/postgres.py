@@ -1,18 +1,21 @@
 """A real PostgreSQL server of the tests' own."""
 
+import functools
 import os
 import shutil
 import socket
 import subprocess
 import tempfile
 import uuid
-from contextlib import contextmanager, suppress
+from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 
 import psutil
 import psycopg
-import pytest
 
+from perdure.core.settings import Settings
+from perdure.storage import schema
+from tests.support import needs
 from tests.support.shell import eventually
 
 
@@ -32,10 +35,7 @@ class PostgresServer:
         self._fsync = fsync
 
     def __enter__(self):
-        found = shutil.which("pg_ctl") or max(Path("/usr/lib/postgresql").glob("*/bin/pg_ctl"), default=None)
-        if found is None:
-            pytest.skip("PostgreSQL's server is not installed (Debian: apt-get install postgresql)")
-        self._pg_ctl = str(found)
+        self._pg_ctl = needs.program("pg_ctl", "postgresql")
         self._folder = tempfile.mkdtemp(prefix="perdure-postgres-")
         self._user = "nobody" if os.geteuid() == 0 else None  # PostgreSQL refuses to run as root
         if self._user:
@@ -69,9 +69,7 @@ class PostgresServer:
     @contextmanager
     def pooled(self, url):
         """The same database's URL through PgBouncer, in transaction mode, with few connections."""
-        program = shutil.which("pgbouncer") or shutil.which("pgbouncer", path="/usr/sbin")
-        if program is None:
-            pytest.skip("PgBouncer is not installed (Debian: apt-get install pgbouncer)")
+        program = needs.program("pgbouncer")
         settings = Path(self._folder, f"pgbouncer-{(port := free_port())}.ini")
         settings.write_text(
             f"[databases]\n* = host=127.0.0.1 port={self.port} user=perdure\n"
@@ -92,10 +90,18 @@ class PostgresServer:
         with psycopg.connect(self.url("postgres"), autocommit=True) as connection:
             connection.execute(sql)
 
-    def new_database(self):
+    def new_database(self, *, migrated=False):
+        """The URL of an empty database, or of a copy of one that has every table."""
         name = f"test_{uuid.uuid4().hex}"
-        self.execute(f"CREATE DATABASE {name}")
+        self.execute(f"CREATE DATABASE {name} TEMPLATE {self._migrated if migrated else 'template1'}")
         return self.url(name)
+
+    @functools.cached_property
+    def _migrated(self):
+        self.execute("CREATE DATABASE migrated")
+        with closing(schema.open_database(Settings(database_url=self.url("migrated")))) as database:
+            database.read_sync(schema.set_up_langgraph)
+        return "migrated"
 
     def _control(self, *arguments):
         command = [self._pg_ctl, "-D", f"{self._folder}/data", *arguments]

@@ -110,8 +110,6 @@ async def main(release):
         )
         at_rest = {each.id: await read(client.thread(each.id)) for each in await client.list()}
 
-        # These come last, since the sleep has to outlast this process.
-        napping = await start(client, "napping", "nap", "waiting", seconds=10)
         keys = {}
         for id, job in STALLED.items():
             tickets.STALLS[id] = threading.Event()
@@ -121,6 +119,9 @@ async def main(release):
             [effect] = await client.thread(id).effects()
             assert effect.state == "sending", effect
             keys[id] = effect.key
+
+        # This comes last, since the sleep has to outlast this process.
+        napping = await start(client, "napping", "nap", "waiting", seconds=10)
         wakes_at = (await reaches(napping, "waiting")).wakes_at.timestamp()
 
         assert_imported_from(release)

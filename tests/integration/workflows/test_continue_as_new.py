@@ -10,6 +10,8 @@ from tests.graphs import reference, traps
 from tests.support.graphs import asked, histories, node, recorded_answers, until
 from tests.support.parity import Finishes, build, on_perdure, on_plain
 
+pytestmark = pytest.mark.xdist_group("impatient")  # one xdist worker, and so one such server
+
 CASES = reference.CASES | traps.CASES
 
 

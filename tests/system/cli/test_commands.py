@@ -1,14 +1,18 @@
 """The `perdure` command, as a user meets it."""
 
+import asyncio
 import json
+import os
 import socket
 import sqlite3
 import sys
 from contextlib import closing
+from unittest import mock
 
 import pexpect
 import pytest
 
+import perdure
 from tests.support.postgres import free_port
 from tests.support.shell import PERDURE, ROOT, TICKET
 
@@ -54,6 +58,17 @@ def quick(shell, perdure_harness):
     return shell
 
 
+def threads_of(shell):
+    """Read in this process, which is quicker than `perdure list`."""
+
+    async def read():
+        async with await perdure.Client.connect() as client:
+            return await client.list()
+
+    with mock.patch.dict(os.environ, shell.variables):
+        return asyncio.run(read())
+
+
 @pytest.mark.parametrize(
     ("arguments", "told"),
     [
@@ -86,7 +101,7 @@ def test_a_mistake_gets_one_clear_line_and_makes_no_thread(quick, arguments, tol
     quick.write("typo.py", "def (")
     quick.write("strict.py", STRICT)
     assert told in quick.refusal(*arguments)
-    assert quick.json("list") == []
+    assert threads_of(quick) == []
 
 
 @pytest.mark.more
@@ -96,7 +111,7 @@ def test_start_refuses_an_unknown_graph_and_a_misfit(quick):
     assert "Unknown graph 'nosuch'" in quick.refusal("start", "nosuch")
     assert "'line' is required" in quick.refusal("start", "strict")
     assert "line.qty" in quick.refusal("start", "strict", "--input", '{"line": {"qty": -1}}')
-    assert quick.json("list") == []
+    assert threads_of(quick) == []
 
 
 @pytest.mark.parametrize(
@@ -126,7 +141,7 @@ def test_a_bad_setting_gets_one_clear_line_and_makes_no_thread(quick, name, valu
     assert told in line
     assert "hunter2" not in line
     quick.variables = good
-    assert quick.json("list") == []
+    assert threads_of(quick) == []
 
 
 @pytest.mark.more

@@ -2,9 +2,11 @@
 
 import ast
 import asyncio
+import os
 import re
 import shlex
 import sys
+from pathlib import Path
 
 import httpx
 import pytest
@@ -17,6 +19,7 @@ from perdure.cli.commands import app
 from perdure.core.toml import read_toml
 from perdure.engine.loader import config_file
 from tests.graphs.talking import paying
+from tests.support import needs
 from tests.support.gateway import served
 from tests.support.graphs import asked
 from tests.support.shell import ROOT
@@ -66,9 +69,8 @@ def test_a_pages_program_runs(shell, perdure_harness, page, printed):
 
 
 async def test_the_gateways_examples_run(perdure_harness, shell, monkeypatch):
-    if not (client_library := ROOT / "tests/agui/node_modules").is_dir():
-        pytest.skip("the official client is not installed: npm install --prefix tests/agui")
-    (shell.folder / "node_modules").symlink_to(client_library)
+    needs.program("curl")
+    (shell.folder / "node_modules").symlink_to(needs.agui_client())
     for name, value in (perdure_harness.environ | {"FIONA_TOKEN": "hers"}).items():
         monkeypatch.setenv(name, value)
     graphs, [toml] = {"ticket": ticket.graph, "support": support.agent}, blocks("docs/gateway.md", "toml")
@@ -89,11 +91,13 @@ async def test_the_gateways_examples_run(perdure_harness, shell, monkeypatch):
 
 
 async def test_a_backup_of_the_database_alone_is_restored_as_the_page_says(perdure_harness, shell, postgres):
+    programs = Path(needs.program("pg_dump", "postgresql-client")).parent
     harness, graphs = perdure_harness, {"g": paying(paid := [])}
     harness.database_url, restored = postgres.new_database(), postgres.new_database()
     async with harness.serve(graphs) as client:
         thread, question = await asked(client, {"value": "A1"})
     shell.variables = {"PERDURE_DATABASE_URL": harness.database_url, "NEW_DATABASE_URL": restored}
+    shell.variables["PATH"] = f"{programs}:{os.environ['PATH']}"
     shell.run("sh", "-ec", next(each for each in blocks("docs/operations.md", "sh") if "pg_dump" in each))
 
     harness.address, harness.database_url = TemporalServer(shell).address, restored

@@ -2,10 +2,8 @@
 
 import contextlib
 import re
-import shutil
 from typing import Literal
 
-import pytest
 from langgraph.types import interrupt
 from playwright.async_api import async_playwright, expect
 from pydantic import BaseModel
@@ -13,6 +11,7 @@ from pydantic import BaseModel
 import perdure
 from examples import support
 from tests.graphs.talking import paying, talker
+from tests.support import needs
 from tests.support.chat import Gate, says
 from tests.support.gateway import served
 from tests.support.graphs import in_state, node
@@ -24,9 +23,7 @@ expect.set_options(timeout=60_000)
 @contextlib.asynccontextmanager
 async def console(http, user="ops", **options):
     """A page that is signed in by a link. It must log no error, and ask no other host for anything."""
-    program = shutil.which("chromium") or pytest.skip(
-        "Chromium is not installed (Debian: apt-get install chromium)"
-    )
+    program = needs.program("chromium")
     async with async_playwright() as playwright:
         browser = await playwright.chromium.launch(
             executable_path=program, args=["--disable-gpu", "--disable-quic"]

@@ -3,7 +3,6 @@
 import asyncio
 import json
 import re
-import shutil
 import sys
 
 import httpx
@@ -12,6 +11,7 @@ from ag_ui_validate.pytest_plugin import validate_agui
 
 from examples import support
 from tests.graphs.talking import paying
+from tests.support import needs
 from tests.support.gateway import USERS, Agent, frames, served
 from tests.support.shell import ROOT, TICKET, said
 
@@ -28,8 +28,7 @@ def gist(messages):
 
 
 async def test_the_official_client_streams_is_interrupted_rejoins_resumes_and_goes_on(perdure_harness, shell):
-    if not shutil.which("node") or not (ROOT / "tests/agui/node_modules").is_dir():
-        pytest.skip("the official client is not installed: npm install --prefix tests/agui")
+    needs.agui_client()
     async with served(perdure_harness, {"support": support.agent}) as (client, http):
         command = ["node", ROOT / "tests/agui/drive.mjs", f"{http.base_url}/agui/support", "token-of-alice"]
         done = await asyncio.to_thread(shell.run, *command)

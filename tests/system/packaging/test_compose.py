@@ -12,6 +12,7 @@ import pytest
 import yaml
 
 from perdure.temporal.embedded import TUNING
+from tests.support import needs
 from tests.support.postgres import free_port
 from tests.support.shell import ROOT, eventually
 from tests.support.temporal import TemporalServer
@@ -20,11 +21,7 @@ SECRETS = {"POSTGRES_PASSWORD": "a password", "PERDURE_TOKEN": "a-token-that-is-
 
 
 def compose(**variables):
-    program = shutil.which("docker-compose")
-    command = [program] if program else ["docker", "compose"]
-    if not shutil.which(command[0]) or subprocess.run([*command, "version"], capture_output=True).returncode:
-        pytest.skip("Docker Compose is not installed (conda-forge: docker-compose)")
-    command += ["--env-file", os.devnull, "config", "--format", "json"]
+    command = [*needs.compose(), "--env-file", os.devnull, "config", "--format", "json"]
     return subprocess.run(command, cwd=ROOT, env=os.environ | variables, capture_output=True, text=True)
 
 

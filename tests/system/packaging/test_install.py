@@ -5,6 +5,7 @@ import zipfile
 
 import pytest
 
+from tests.support import needs
 from tests.support.shell import ROOT
 
 USERS_TEST = """
@@ -34,7 +35,8 @@ def test_an_installed_perdure_runs_a_graph_and_offers_its_fixtures(shell, uv, tm
         with zipfile.ZipFile(package) as wheel:
             assert {name.split("/")[0].split("-")[0] for name in wheel.namelist()} == {"perdure"}
     else:
-        package = f"git+file://{ROOT}" if (ROOT / ".git").exists() else pytest.skip("not a git checkout")
+        needs.commit("HEAD")
+        package = f"git+file://{ROOT}"
     shell.run(uv, "venv", "venv")
     shell.run(uv, "pip", "install", "--compile-bytecode", "--python", "venv", package, "pytest")
 
