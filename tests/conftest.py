@@ -1,12 +1,30 @@
+"""Shared fixtures, and which tests run.
+
+`pytest PATH` runs every test under the path, except those marked `soak` or `record`. A bare `pytest` has to
+finish in about five minutes, so it also leaves out these, which `pytest -m more` runs:
+
+- cases on PostgreSQL or in burst mode, where a test has cases on both databases or in both modes
+- tests marked `more`
+- system tests, unless they are marked `sample`
+- the other cases of a test whose mark names some, as `sample(point=["after_call"])` does
+"""
+
+import gc
 import os
+import sys
 
 import pytest
 from hypothesis import HealthCheck, settings
 
 from tests.support.postgres import PostgresServer
-from tests.support.shell import Shell
+from tests.support.shell import ROOT, Shell
 
 KEPT = {"PERDURE_TEMPORAL_CLI", "PERDURE_MODE"}
+MORE = {"database_url": "postgres", "mode": "burst"}
+
+# The tests start hundreds of processes, and each would compile what it imports again.
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+sys.dont_write_bytecode = False
 
 settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
@@ -65,12 +83,31 @@ def shell(tmp_path):
         yield made
 
 
+def pytest_configure(config):
+    gc.set_threshold(100_000)  # at Python's default, collecting takes a third of the time of the imports
+    if not config.option.markexpr:
+        is_bare = config.args_source is pytest.Config.ArgsSource.TESTPATHS
+        config.option.markexpr = "not soak and not record" + (" and not more" if is_bare else "")
+
+
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """`@pytest.mark.more_if(rule=...)` leaves to `-m more` the cases whose parameters the rule picks."""
     for item in items:
-        if any(mark.kwargs["rule"](**item.callspec.params) for mark in item.iter_markers("more_if")):
+        if is_more(item):
             item.add_marker(pytest.mark.more)
+
+
+def is_more(item):
+    if item.get_closest_marker("soak") or item.get_closest_marker("record"):
+        return False
+    sample = item.get_closest_marker("sample")
+    if sample is None and item.path.is_relative_to(ROOT / "tests/system"):
+        return True
+    case = item.callspec.params if hasattr(item, "callspec") else {}
+    chosen = sample.kwargs if sample else {}
+    if any(case[name] not in values for name, values in chosen.items()):
+        return True
+    return any(case.get(name) == value for name, value in MORE.items() if name not in chosen)
 
 
 @pytest.hookimpl(wrapper=True)

@@ -372,6 +372,7 @@ async def test_an_export_of_the_release_replays_and_sends_nothing(home, monkeypa
     assert home.filed(id) == filed
 
 
+@pytest.mark.more
 async def test_an_open_thread_of_schema_4_is_found_approved_and_finished(
     perdure_harness, database_url, shell, mode
 ):

@@ -14,6 +14,7 @@ from temporalio.api.workflowservice.v1 import ResetWorkflowExecutionRequest
 from typing_extensions import TypedDict
 
 from perdure.core.messages import PLAN
+from tests.support.shell import pauses
 
 
 class Bag(TypedDict, total=False):
@@ -45,11 +46,11 @@ def node(action):
 
 async def until(check):
     """The first true value of `check()`, sync or async. The test's timeout ends a wait that never does."""
-    while True:
+    for pause in pauses():
         found = check()
         if found := await found if inspect.isawaitable(found) else found:
             return found
-        await asyncio.sleep(0.01)
+        await asyncio.sleep(pause)
 
 
 async def in_state(thread, state):

@@ -19,11 +19,20 @@ TICKET = f"{ROOT}/examples/ticket.py:graph"
 PERDURE = [sys.executable, "-m", "perdure"]
 
 
+def pauses():
+    """Seconds between looks. They grow, so that a long wait leaves the processor to other tests."""
+    pause = 0.01
+    while True:
+        yield pause
+        pause = min(pause * 1.1, 0.1)
+
+
 def eventually(check):
     """The first true value of `check()`. The test's own timeout ends a wait that never does."""
-    while not (found := check()):
-        time.sleep(0.02)
-    return found
+    for pause in pauses():
+        if found := check():
+            return found
+        time.sleep(pause)
 
 
 def said(process, pattern):

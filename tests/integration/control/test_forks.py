@@ -125,6 +125,7 @@ def two_questions(bank):
 
 
 @pytest.mark.parametrize("where", ["waiting", "completed", "a later turn"])
+@pytest.mark.sample(where=["waiting"])
 async def test_a_reset_to_any_point_catches_up_and_repeats_nothing(perdure_harness, where):
     bank = Bank()
 

@@ -140,7 +140,7 @@ async def reply(thread):
 
 @pytest.mark.parametrize("answered", [0, 1])
 @pytest.mark.parametrize("way_out", ["rollback", "ask_again"])
-@pytest.mark.more_if(rule=lambda database_url, **_: database_url == "postgres")
+@pytest.mark.sample(answered=[1])
 async def test_swapped_questions_never_cross_their_answers(harness, way_out, answered):
     old, new = node(node(name_then_sum).compile()), node(node(sum_then_name).compile())
     async with harness.serve({"g": old}) as client:
@@ -227,7 +227,6 @@ def renamings(bank):
 
 
 @pytest.mark.parametrize("where", renamings(Bank()))
-@pytest.mark.more_if(rule=lambda where, database_url: database_url == "postgres" and where != "in a subgraph")
 async def test_renaming_keeps_the_question_the_keys_and_the_receipts(harness, where):
     build = renamings(Bank())[where]
     id, question = await waiting_on(harness, build("old"))

@@ -69,11 +69,7 @@ PLACES = {
 
 
 @pytest.mark.parametrize("place", PLACES)
-@pytest.mark.more_if(
-    rule=lambda place, mode: (
-        (place, mode) not in [("concurrent", "step"), ("subgraphs", "step"), ("agent", "burst")]
-    )
-)
+@pytest.mark.sample(place=["concurrent"])
 async def test_a_crash_at_every_point_doubles_and_loses_nothing(perdure_harness, place, mode):
     bank = Bank(settle=0)
     input = {"messages": "pay"} if place in ("tool node", "agent") else {}
@@ -85,6 +81,7 @@ async def test_a_crash_at_every_point_doubles_and_loses_nothing(perdure_harness,
     assert len(bank.receipts) == 3 * runs  # each under a key of its own
 
 
+@pytest.mark.more
 async def test_the_crash_report_names_what_ran_twice_was_lost_or_blocked(perdure_harness):
     sent, blind = [], Bank(lookup=None)
     liar = Bank(lookup=lambda key: Done("made up"))

@@ -142,7 +142,7 @@ def sync_all_the_way_down(blueprint, sync=False):
     return {**blueprint, "nodes": nodes}
 
 
-@pytest.mark.more_if(rule=lambda database_url, mode: (database_url, mode) != ("postgres", "burst"))
+@pytest.mark.more
 def test_generated_graphs_behave_as_in_plain_langgraph(harness, mode):
     @settings(max_examples=15, phases=[Phase.generate])
     @given(blueprints().map(sync_all_the_way_down), st.sampled_from([4, 25, 25]))

@@ -26,11 +26,6 @@ def test_the_reference_set_is_whole():
 
 
 @pytest.mark.parametrize("name", CASES)
-@pytest.mark.more_if(
-    rule=lambda name, database_url, mode: (
-        (database_url == "postgres") != (mode == "burst") and "in_place" not in name
-    )
-)
 async def test_a_graph_behaves_as_in_plain_langgraph_and_its_two_replays_agree(harness, name, mode):
     case, ours, plain, progress = CASES[name], Finishes(), Finishes(), []
     async with harness._serve({name: build(case, ours)}, observe=progress.append) as client:
@@ -65,8 +60,8 @@ class Twice(Interceptor):
 
 
 @pytest.mark.parametrize("name", CASES)
-@pytest.mark.more_if(rule=lambda name: not CASES[name]["resumes"])
 @pytest.mark.usefixtures("step_mode")
+@pytest.mark.sample(name=["interrupt_parallel", "tasks_that_ask", "three_questions_two_levels_down"])
 async def test_an_activity_that_runs_again_gives_the_same_outcome_and_changes_nothing(perdure_harness, name):
     case, ours, plain, twice = CASES[name], Finishes(), Finishes(), Twice()
     async with perdure_harness._serve({name: build(case, ours)}, interceptors=[twice]) as client:
@@ -90,7 +85,7 @@ async def test_an_activity_that_runs_again_gives_the_same_outcome_and_changes_no
         "other_channels",
     ],
 )
-@pytest.mark.more_if(rule=lambda name, mode: ("subgraph" in name) == (mode == "burst"))
+@pytest.mark.sample(name=["subgraph_with_memory_that_asks", "tasks_that_ask"], mode=["burst"])
 async def test_an_activity_that_dies_after_each_commit_in_turn_still_gets_there(
     perdure_harness, monkeypatch, name, mode
 ):

@@ -146,6 +146,7 @@ def counting_to(steps):
 
 
 @pytest.mark.usefixtures("step_mode")
+@pytest.mark.more
 async def test_a_long_run_continues_as_new_and_every_run_replays(perdure_harness):
     async with perdure_harness.serve({"g": counting_to(750)}) as client:
         thread = await client.start("g", {"value": 0})

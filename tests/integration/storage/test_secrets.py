@@ -99,7 +99,6 @@ async def test_a_credential_reaches_nodes_and_is_stored_nowhere(lending):
 
 
 @pytest.mark.parametrize("leak", [str, lambda token: {"headers": [f"Bearer {token}"]}, interrupt])
-@pytest.mark.more_if(rule=lambda leak, database_url: database_url == "postgres" and leak is not str)
 async def test_a_node_that_would_store_a_credential_fails(lending, leak):
     async with lending.serve(
         {"g": node(lambda _, config: {"value": leak(config["configurable"]["token"])})}

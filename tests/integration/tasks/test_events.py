@@ -1,7 +1,6 @@
-"""The event log, as `thread.stream()` and `perdure watch` read it."""
+"""The event log, as `thread.stream()` reads it."""
 
 import asyncio
-import json
 
 import pytest
 from langchain_core.callbacks import adispatch_custom_event
@@ -17,7 +16,6 @@ from perdure.storage.tables import snapshots
 from tests.graphs.talking import Writer, talker
 from tests.support.chat import Gate, says
 from tests.support.graphs import at_once, configure, histories, in_turn, node, rows, until
-from tests.support.shell import TICKET
 
 
 async def logged(thread, **options):
@@ -225,11 +223,3 @@ async def test_threads_are_found_by_owner_and_metadata(harness):
         [found] = await client.list(metadata={"team": "a", "tier": 2})
         assert (found.id, found.owner, found.metadata) == (one.id, "ann", {"team": "a", "tier": 2})
         assert [each.owner for each in await client.list(owner="bo")] == ["bo"]
-
-
-def test_watch_prints_the_log(shell):
-    shell.perdure("run", TICKET, "--id", "t1", "--input", '{"title": "VPN \\u001b[31m down"}', exits=3)
-    shown = shell.perdure("watch", "t1", exits=3).stdout
-    assert "✓ prepare" in shown and "File this ticket?" in shown and "\x1b" not in shown
-    lines = shell.perdure("watch", "t1", "--json", "--after", "2", exits=3).stdout.splitlines()
-    assert [json.loads(line)["number"] for line in lines] == list(range(3, len(lines) + 3))

@@ -95,7 +95,6 @@ def with_a_tool_node(tools):
 @pytest.mark.parametrize(
     "build", [with_a_tool_node, lambda tools: create_agent(Chat(), tools)], ids=["one task", "a task each"]
 )
-@pytest.mark.more_if(rule=lambda build, how, database_url: database_url == "postgres" and how == "interrupt")
 async def test_stopping_with_one_tool_done_and_one_running_keeps_the_first_and_closes_the_second(
     harness, build, how
 ):
@@ -173,7 +172,6 @@ async def test_the_queue_waits_for_a_failed_turn_and_is_dropped_by_a_cancel(perd
 
 
 @pytest.mark.parametrize("policy", ["enqueue", "interrupt"])
-@pytest.mark.more_if(rule=lambda database_url, **_: database_url == "sqlite")
 async def test_turns_that_race_with_the_end_of_others_each_arrive_once_and_in_order(harness, policy):
     async with harness.serve({"g": node(lambda _: {})}) as client:
         thread = await client.start("g", {"log": ["first"]})

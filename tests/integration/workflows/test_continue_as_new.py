@@ -47,6 +47,7 @@ def impatient(perdure_harness, impatient_server):
     ],
 )
 @pytest.mark.usefixtures("step_mode")
+@pytest.mark.sample(name=["interrupt_parallel", "breakpoints_in_a_subgraph"])
 async def test_a_graph_behaves_as_in_plain_langgraph(impatient, name):
     ours, plain = Finishes(), Finishes()
     async with impatient.serve({name: build(CASES[name], ours)}) as client:

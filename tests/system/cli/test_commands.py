@@ -93,9 +93,7 @@ def threads_of(shell):
     ],
     ids=lambda value: " ".join(value) if isinstance(value, list) else "",
 )
-@pytest.mark.more_if(
-    rule=lambda arguments, told: "--input" in arguments or "nosuch" in told or "SyntaxError" in told
-)
+@pytest.mark.sample(told=["There is no file", "Unknown thread 't1'"])
 def test_a_mistake_gets_one_clear_line_and_makes_no_thread(quick, arguments, told):
     quick.write("broken.py", "\nimport nosuch")
     quick.write("typo.py", "def (")
@@ -104,7 +102,6 @@ def test_a_mistake_gets_one_clear_line_and_makes_no_thread(quick, arguments, tol
     assert threads_of(quick) == []
 
 
-@pytest.mark.more
 def test_start_refuses_an_unknown_graph_and_a_misfit(quick):
     quick.write("strict.py", STRICT)
     quick.worker("strict.py:graph")
@@ -132,7 +129,6 @@ def test_start_refuses_an_unknown_graph_and_a_misfit(quick):
         ("PERDURE_HOME", "echo.py", "Set PERDURE_HOME"),
     ],
 )
-@pytest.mark.more_if(rule=lambda name, value, told: "{mute}" in value or "nosuch" in value)
 def test_a_bad_setting_gets_one_clear_line_and_makes_no_thread(quick, name, value, told):
     good = dict(quick.variables)
     with socket.create_server(("127.0.0.1", 0)) as mute:
@@ -144,7 +140,6 @@ def test_a_bad_setting_gets_one_clear_line_and_makes_no_thread(quick, name, valu
     assert threads_of(quick) == []
 
 
-@pytest.mark.more
 def test_status_works_while_temporal_is_away(quick):
     waiting = quick.json("run", TICKET, "--input", '{"title": "x"}', exits=3)
     quick.variables["TEMPORAL_ADDRESS"] = f"127.0.0.1:{free_port()}"
@@ -164,7 +159,6 @@ def test_a_newer_or_damaged_database_is_refused(shell):
     assert "Cannot open the database" in shell.refusal("list")
 
 
-@pytest.mark.more
 def test_input_comes_inline_from_a_file_or_from_standard_input(quick):
     text = '{"value": "é 你"}'
     (quick.folder / "windows.json").write_bytes(text.encode("utf-16"))
@@ -173,7 +167,6 @@ def test_input_comes_inline_from_a_file_or_from_standard_input(quick):
         assert quick.json("run", "echo.py:graph", "--input", given, stdin=text)["result"] == {"value": "é 你"}
 
 
-@pytest.mark.more
 def test_graphs_load_from_a_module_or_a_file_in_a_package(quick):
     quick.write("app/__init__.py", "")
     quick.write("app/workflows.py", ECHO)
@@ -220,7 +213,6 @@ def test_a_failed_thread_is_retried_after_the_fix(shell):
     assert shell.json("retry", "my thread")["state"] == "completed"
 
 
-@pytest.mark.more
 def test_a_users_own_classes_survive_from_process_to_process(shell):
     shell.write("strict.py", STRICT)
     assert (
@@ -234,6 +226,7 @@ def test_a_users_own_classes_survive_from_process_to_process(shell):
     assert shell.json("answer", "t1", question["id"], "--value", '{"qty": 3}')["result"]["verdict"] == 5
 
 
+@pytest.mark.sample
 def test_on_a_terminal_run_asks_the_questions_and_shows_text_as_text(quick):
     quick.write("strict.py", STRICT)
     arguments = [*PERDURE[1:], "run", "strict.py:graph", "--input", '{"line": {"qty": 2}}']

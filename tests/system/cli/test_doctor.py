@@ -3,9 +3,12 @@
 import sqlite3
 from contextlib import closing
 
+import pytest
+
 from tests.support.postgres import free_port
 
 
+@pytest.mark.sample
 def test_the_doctor_changes_nothing_and_names_each_fault(shell):
     def found(**options):
         return {

@@ -2,6 +2,8 @@
 
 import uuid
 
+import pytest
+
 from tests.support.shell import eventually
 
 AGENT = """
@@ -27,6 +29,7 @@ graph = StateGraph(MessagesState).add_sequence([think, await_job]).add_edge(STAR
 """
 
 
+@pytest.mark.sample
 def test_a_thread_is_steered_through_its_whole_life(shell, perdure_harness):
     shell.variables, id = perdure_harness.environ, uuid.uuid4().hex
     shell.write("agent.py", AGENT)

@@ -4,10 +4,9 @@ import asyncio
 import json
 
 import pytest
-from langgraph.types import interrupt
 
 from tests.support.bank import Bank
-from tests.support.graphs import asked, in_state, in_turn, signal
+from tests.support.graphs import in_state, in_turn
 from tests.support.shell import TICKET, eventually
 
 PAUSING = """
@@ -50,7 +49,7 @@ def stock(shell, perdure_harness):
     return Stock(shell, perdure_harness)
 
 
-@pytest.mark.more_if(rule=lambda database_url, **_: database_url == "postgres")
+@pytest.mark.sample
 def test_a_thread_is_started_queried_and_answered(shell, harness):
     stock = Stock(shell, harness)
     shell.worker(TICKET)
@@ -129,27 +128,6 @@ async def test_an_ended_thread_gets_a_turn_a_retry_and_a_compensation_from_a_sta
         assert "paid buggy #2" in await execute(thread.id, {"retry": {}})
         assert "Compensated: pay (2 times)" in await execute(thread.id, {"compensate": {}})
     assert undone == ["paid buggy #2", "paid ada #1"]
-
-
-async def test_a_malformed_order_is_refused_and_audited_and_the_thread_stays_healthy(perdure_harness):
-    bodies = [
-        [],
-        "text",
-        {"x": 1},
-        {"by": 5},
-        {"values": 1, "input": None, "name": 1},
-        {"budget": {"steps": "a"}},
-    ]
-    bodies += [{"deadline": {}}, {"reason": []}, {"input": {}, "if_busy": []}, {"name": "a\0"}, {"budget": 1}]
-    names = ["pause", "cancel", "update", "send", "callback", "budget", "deadline"]
-    async with perdure_harness.serve({"g": in_turn(("ask", lambda _: {"value": interrupt(1)}))}) as client:
-        thread, question = await asked(client)
-        for name in names:
-            for body in bodies:
-                await signal(client, thread.id, name, body)
-        await signal(client, thread.id, "answer", {"interrupt_id": question.id, "value": "yes"})
-        assert (await in_state(thread, "completed")).result["value"] == "yes"
-        assert [each.event for each in await thread.audit()].count("refused") == len(names) * len(bodies)
 
 
 async def test_the_stock_cli_resets_a_failed_thread_into_a_retry(perdure_harness, shell):

@@ -32,6 +32,7 @@ def blocks(page, language):
     return re.findall(rf"```{language}\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
 
 
+@pytest.mark.sample
 def test_the_readmes_commands_and_program_run(shell):
     (shell.folder / "examples").symlink_to(ROOT / "examples")
     lines = "".join(blocks("README.md", "sh")).splitlines()
@@ -109,6 +110,7 @@ async def test_a_backup_of_the_database_alone_is_restored_as_the_page_says(perdu
     assert paid == [("A1", 500)]
 
 
+@pytest.mark.sample
 def test_every_link_leads_somewhere():
     def anchors(page):
         titles = re.findall(r"(?m)^#+ (.*)", page.read_text())
@@ -121,6 +123,7 @@ def test_every_link_leads_somewhere():
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.sample
 def test_even_a_fragment_is_valid_python_a_valid_file_or_a_valid_command(page, tmp_path):
     for program in blocks(page, "python"):
         compile(program, page, "exec", ast.PyCF_ALLOW_TOP_LEVEL_AWAIT)

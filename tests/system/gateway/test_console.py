@@ -4,6 +4,7 @@ import contextlib
 import re
 from typing import Literal
 
+import pytest
 from langgraph.types import interrupt
 from playwright.async_api import async_playwright, expect
 from pydantic import BaseModel
@@ -82,6 +83,7 @@ async def test_the_inbox_approves_edits_and_rejects_and_a_reload_shows_what_is_o
     assert paid == [("yes" + MARKUP, 500), ("edit" + MARKUP, 250)]
 
 
+@pytest.mark.sample
 async def test_a_chat_is_started_approved_after_a_reload_continued_replayed_and_forked(perdure_harness):
     async with (
         served(perdure_harness, {"g": support.agent}) as (client, http),

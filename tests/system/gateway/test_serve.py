@@ -27,6 +27,7 @@ def gist(messages):
     ]
 
 
+@pytest.mark.sample
 async def test_the_official_client_streams_is_interrupted_rejoins_resumes_and_goes_on(perdure_harness, shell):
     needs.agui_client()
     async with served(perdure_harness, {"support": support.agent}) as (client, http):
@@ -49,7 +50,6 @@ async def test_the_official_client_streams_is_interrupted_rejoins_resumes_and_go
         } <= {"AGUI207"}
 
 
-@pytest.mark.more_if(rule=lambda database_url, **_: database_url == "postgres")
 async def test_a_worker_and_a_gateway_die_mid_reply_and_no_text_is_doubled(harness, shell):
     harness.lease_seconds = 2
     shell.variables = harness.environ | {"PYTHONPATH": str(ROOT)}
@@ -81,6 +81,7 @@ async def test_a_worker_and_a_gateway_die_mid_reply_and_no_text_is_doubled(harne
     assert spare.wait() == 0
 
 
+@pytest.mark.sample
 def test_dev_makes_a_token_and_serve_will_not_start_without_a_good_one(shell):
     assert "PERDURE_TOKEN" in shell.refusal("serve", "--port", "0")
     dev = shell.spawn("dev", TICKET, "--port", "0")
@@ -103,7 +104,6 @@ def test_dev_makes_a_token_and_serve_will_not_start_without_a_good_one(shell):
     assert shell.servers() == []
 
 
-@pytest.mark.more_if(rule=lambda database_url, **_: database_url == "sqlite")
 async def test_schemathesis_finds_no_server_error(harness, shell, request):
     async with served(harness, {"g": paying([])}) as (client, http):
         await (await client.start("g", {"value": "A1"}, id="t1")).wait()

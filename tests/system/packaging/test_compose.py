@@ -38,6 +38,7 @@ def test_no_secret_has_a_default(missing):
     assert done.returncode and missing in done.stderr
 
 
+@pytest.mark.sample
 def test_images_are_pinned_ports_are_on_loopback_and_what_stays_up_is_checked(services):
     dockerfile = (ROOT / "Dockerfile").read_text()
     images = [each["image"] for each in services.values() if "build" not in each]
@@ -47,6 +48,7 @@ def test_images_are_pinned_ports_are_on_loopback_and_what_stays_up_is_checked(se
     assert int(re.search(r"\nUSER (\d+)", dockerfile)[1]) > 0
 
 
+@pytest.mark.sample
 def test_temporal_is_tuned_as_the_embedded_server_is():
     settings = yaml.safe_load((ROOT / "deploy/dynamic-config.yaml").read_text())
     flags = dict(each.split("=") for each in TUNING if "=" in each)

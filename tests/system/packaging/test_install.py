@@ -27,7 +27,6 @@ def uv():
 
 
 @pytest.mark.parametrize("source", ["wheel", "git"])
-@pytest.mark.more_if(rule=lambda source: source == "git")
 def test_an_installed_perdure_runs_a_graph_and_offers_its_fixtures(shell, uv, tmp_path, source):
     if source == "wheel":
         shell.run(uv, "build", "--out-dir", tmp_path / "dist", ROOT)  # by way of the sdist

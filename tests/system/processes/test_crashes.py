@@ -46,7 +46,6 @@ def until_slow(shell):
     eventually(lambda: "slow" in shell.lines("ran"))
 
 
-@pytest.mark.more_if(rule=lambda database_url, **_: database_url == "postgres")
 def test_a_thread_pauses_in_one_process_and_finishes_in_another(shell, database_url, tmp_path):
     shell.variables = {"PERDURE_DATABASE_URL": database_url or "", "PERDURE_HOME": str(shell.folder / "home")}
     paused = shell.json("run", TICKET, "--id", "t1", "--input", '{"title": "VPN down"}', exits=3)
@@ -63,11 +62,6 @@ def test_a_thread_pauses_in_one_process_and_finishes_in_another(shell, database_
 
 
 @pytest.mark.parametrize("graph", ["flat", "nested", "remembering", "functional"])
-@pytest.mark.more_if(
-    rule=lambda graph, database_url, mode: (
-        (graph, database_url, mode) not in [("flat", "sqlite", "burst"), ("nested", "postgres", "step")]
-    )
-)
 def test_a_second_worker_finishes_what_a_killed_one_began(shell, harness, graph, mode):
     harness.lease_seconds = 2
     shell.variables = harness.environ
@@ -84,7 +78,7 @@ def test_a_second_worker_finishes_what_a_killed_one_began(shell, harness, graph,
 
 
 @pytest.mark.parametrize(("how", "exits"), [(signal.SIGKILL, -9), (signal.SIGINT, 130)])
-@pytest.mark.more_if(rule=lambda how, exits: how == signal.SIGINT)
+@pytest.mark.sample(how=[signal.SIGKILL])
 def test_an_interrupted_run_leaves_no_server_and_is_carried_on(shell, how, exits):
     shell.variables = {"PERDURE_LEASE_SECONDS": "2"}
     shell.write("gated.py", GATED)
@@ -99,7 +93,6 @@ def test_an_interrupted_run_leaves_no_server_and_is_carried_on(shell, how, exits
     assert shell.lines("ran") == ["first", "slow", "slow", "last"]
 
 
-@pytest.mark.more_if(rule=lambda database_url, **_: database_url == "sqlite")
 def test_four_workers_start_on_an_empty_database_and_share_one_server(shell, database_url):
     shell.variables = {"PERDURE_DATABASE_URL": database_url or ""}
     workers = [shell.spawn("worker", TICKET) for _ in range(4)]

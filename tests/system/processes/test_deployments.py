@@ -43,7 +43,6 @@ def on_a_cluster(shell, perdure_harness):
     return uuid.uuid4().hex
 
 
-@pytest.mark.more
 def test_a_renamed_node_is_caught_by_check_blocks_and_is_migrated(shell):
     deploy(shell)
     [question] = shell.json("run", "flow.py:graph", "--id", "t1", exits=3)["interrupts"]
@@ -58,7 +57,6 @@ def test_a_renamed_node_is_caught_by_check_blocks_and_is_migrated(shell):
     assert shell.lines("booked") == ["once"]
 
 
-@pytest.mark.more
 def test_swapped_questions_block_until_the_code_is_rolled_back(shell, on_a_cluster):
     in_order, swapped = 'interrupt("Name?"), interrupt("Sum?")', 'interrupt("Sum?"), interrupt("Name?")'
     deploy(shell, asks=in_order)

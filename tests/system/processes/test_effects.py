@@ -12,11 +12,6 @@ from tests.support.postgres import PostgresServer
 from tests.support.shell import ROOT, eventually
 
 FILING = f"g={ROOT}/tests/graphs/filing.py:"
-IN_EVERY_RUN = {
-    ("after_intent", True, "step"),
-    ("after_call", False, "step"),
-    ("after_checkpoint", True, "burst"),
-}
 
 
 class Rig:
@@ -48,12 +43,12 @@ class Rig:
 @pytest.fixture
 def database_url(request):
     """SQLite, unless a test asks for both."""
-    return request.getfixturevalue("postgres").new_database() if getattr(request, "param", None) else None
+    if getattr(request, "param", "sqlite") == "postgres":
+        return request.getfixturevalue("postgres").new_database(migrated=True)
+    return None
 
 
-both_databases = pytest.mark.parametrize(
-    "database_url", [False, True], ids=["sqlite", "postgres"], indirect=True
-)
+both_databases = pytest.mark.parametrize("database_url", ["sqlite", "postgres"], indirect=True)
 
 
 @pytest.fixture
@@ -67,12 +62,9 @@ async def rig(shell, harness, monkeypatch, mode):
             yield Rig(shell, client, desk)
 
 
-@pytest.mark.parametrize(
-    ("point", "database_url"),
-    [(point.value, on_postgres) for point in Point for on_postgres in (False, True)],
-    indirect=["database_url"],
-)
-@pytest.mark.more_if(rule=lambda point, database_url, mode: (point, database_url, mode) not in IN_EVERY_RUN)
+@both_databases
+@pytest.mark.parametrize("point", [point.value for point in Point])
+@pytest.mark.sample(point=["after_call"])
 async def test_a_kill_at_any_point_makes_one_ticket_with_nobodys_help(rig, point):
     thread = await rig.crash("simple", point)
     assert await thread.result() == {"log": [1]}
@@ -80,7 +72,6 @@ async def test_a_kill_at_any_point_makes_one_ticket_with_nobodys_help(rig, point
 
 
 @both_databases
-@pytest.mark.more_if(rule=lambda database_url, mode: database_url or mode == "burst")
 async def test_a_kill_during_the_call_makes_one_ticket_though_the_search_lags(rig):
     rig.desk.script, rig.desk.hidden_for = ["hold"], 1
     worker, thread = await rig.begin("simple")
@@ -91,14 +82,12 @@ async def test_a_kill_during_the_call_makes_one_ticket_though_the_search_lags(ri
     assert (rig.desk.titles, rig.desk.lookups) == (["one"], 2)
 
 
-@pytest.mark.more
 async def test_without_the_decorator_the_same_kill_makes_two_tickets_with_one_key(rig):
     await (await rig.crash("unprotected", "before_checkpoint")).result()
     first, second = rig.desk.tickets
     assert first["reference"] == second["reference"]
 
 
-@pytest.mark.more_if(rule=lambda mode, **_: mode == "burst")
 async def test_a_call_that_times_out_though_the_service_acted_is_looked_up(rig):
     rig.desk.script = ["hold"]
     _, thread = await rig.begin("simple", DESK_TIMEOUT="1")
@@ -106,7 +95,6 @@ async def test_a_call_that_times_out_though_the_service_acted_is_looked_up(rig):
     assert rig.desk.titles == ["one"]
 
 
-@pytest.mark.more_if(rule=lambda mode, **_: mode == "step")
 async def test_effects_between_questions_happen_once_each_across_kills(rig):
     worker, thread = await rig.begin("asking")
     for answer in "xy":
@@ -118,7 +106,6 @@ async def test_effects_between_questions_happen_once_each_across_kills(rig):
     assert rig.desk.titles == ["A", "B"]
 
 
-@pytest.mark.more
 async def test_other_arguments_on_retry_are_a_conflict_for_a_person(rig):
     thread = await rig.crash("fickle", "after_receipt")
     status = await thread.wait()
@@ -130,7 +117,6 @@ async def test_other_arguments_on_retry_are_a_conflict_for_a_person(rig):
     assert len(rig.desk.tickets) == 1
 
 
-@pytest.mark.more_if(rule=lambda mode, **_: mode == "burst")
 async def test_with_nothing_declared_a_kill_blocks_the_thread_until_a_person_resolves_it(rig):
     thread = await rig.crash("blind", "after_call")
     assert (await thread.wait()).state == "blocked"
@@ -144,7 +130,6 @@ async def test_with_nothing_declared_a_kill_blocks_the_thread_until_a_person_res
 
 
 @both_databases
-@pytest.mark.more_if(rule=lambda database_url, mode: not database_url or mode == "step")
 async def test_a_thawed_worker_sends_nothing_writes_nothing_and_cannot_swallow_that(rig):
     frozen, thread = await rig.begin("gated", FIRST="1")
     eventually(lambda: rig.exists("at-effect"))
@@ -170,7 +155,6 @@ async def test_a_thawed_worker_sends_nothing_writes_nothing_and_cannot_swallow_t
 
 
 @both_databases
-@pytest.mark.more_if(rule=lambda database_url, mode: not database_url or mode == "burst")
 async def test_a_send_that_lands_after_the_settle_window_is_flagged_as_a_duplicate(rig):
     rig.desk.script = ["stall"]
     frozen, thread = await rig.begin("simple")
@@ -185,7 +169,6 @@ async def test_a_send_that_lands_after_the_settle_window_is_flagged_as_a_duplica
     assert (effect.receipt, effect.duplicates, effect.attempts) == (1, [2], 2)
 
 
-@pytest.mark.more_if(rule=lambda mode, **_: mode == "step")
 async def test_a_stopping_worker_lets_a_call_under_way_finish(rig):
     rig.desk.script = ["hold"]
     worker, thread = await rig.begin("blind")
@@ -198,11 +181,6 @@ async def test_a_stopping_worker_lets_a_call_under_way_finish(rig):
 
 
 @pytest.mark.parametrize("outage", ["connections drop", "postgres restarts", "temporal is killed"])
-@pytest.mark.more_if(
-    rule=lambda outage, mode: (
-        outage == "connections drop" or (outage == "postgres restarts") == (mode == "step")
-    )
-)
 def test_an_outage_during_the_call_does_not_repeat_it(shell, outage, mode):
     with PostgresServer() as postgres, Desk() as desk:
         desk.script = ["hold"]

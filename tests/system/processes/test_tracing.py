@@ -61,6 +61,7 @@ def collector():
         server.shutdown()
 
 
+@pytest.mark.sample
 def test_one_trace_and_the_logs_follow_a_thread_through_a_crash(perdure_harness, shell, collector):
     url, spans = collector
     perdure_harness.lease_seconds = 2
