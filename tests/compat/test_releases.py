@@ -71,7 +71,7 @@ class Home:
     """What `leave_open.py` wrote down."""
     filed_by_release: list
     reopened: dict
-    """The threads at rest as the current code read them, before any test changed one."""
+    """The ended and suspended threads as the current code read them, before any test changed one."""
 
     def filed(self, thread):
         """The titles that the desk has received for a thread, in order."""
@@ -169,7 +169,7 @@ def without_additions(now, before):
     return now
 
 
-def test_every_thread_at_rest_reads_as_it_did_in_the_release(home):
+def test_every_ended_or_suspended_thread_reads_as_it_did_in_the_release(home):
     assert {"talked", "asking", "paused", "spent", "failed", "cancelled", "fork"} <= home.reopened.keys()
     for id, before in home.left["at_rest"].items():
         assert home.reopened[id]["values"] == before["values"], id
@@ -291,7 +291,7 @@ async def test_an_effect_cut_short_that_has_no_lookup_blocks_and_is_not_sent_aga
     assert home.filed("blind") == ["blind", "blind ended"]
 
 
-async def test_a_completed_conversation_keeps_its_past_and_takes_another_turn(home, client):
+async def test_a_completed_conversation_keeps_its_past_and_takes_another_run(home, client):
     thread, before = client.thread("talked"), home.left["at_rest"]["talked"]
     said = ["one", "heard one", "two", "heard one, two", "three", "heard one, two, three"]
     assert [message.content for message in (await thread.result())["messages"]] == said
@@ -308,7 +308,7 @@ async def test_a_completed_conversation_keeps_its_past_and_takes_another_turn(ho
         assert without_additions(now[part][: len(before[part])], before[part]) == before[part], part
 
 
-async def test_queued_turns_run_in_order_after_the_open_one(home, client):
+async def test_queued_runs_run_in_order_after_the_open_one(home, client):
     thread = client.thread("queued")
     assert (await thread.status()).queued_turns == 2
     await answer(thread, "yes", "sure")

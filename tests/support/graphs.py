@@ -61,7 +61,7 @@ async def in_state(thread, state):
 
 
 async def asked(client, input=None, **options):
-    """A thread of the graph "g", and its one question."""
+    """A thread of the graph "g", and its one interrupt."""
     thread = await client.start("g", input or {}, **options)
     [question] = (await thread.wait()).interrupts
     return thread, question

@@ -86,7 +86,7 @@ def _asked(interrupts):
 
 
 async def on_plain(case, finishes=None):
-    """The questions at each stop, and the result."""
+    """The interrupts at each stop, and the result."""
     graph = build(case, finishes or Finishes())
     saver = InMemorySaver(serde=Lossless() if case.get("keeps_tuples") else None)
     store = InMemoryStore() if graph.store is None else graph.store

@@ -45,7 +45,7 @@ async def test_a_fork_from_any_checkpoint_ends_as_its_source_did(harness, mode):
         assert (await edited.result())["n"] == 20
 
 
-async def test_a_fork_has_its_own_delta_channel_turns_and_identity(harness):
+async def test_a_fork_has_its_own_delta_channel_runs_and_identity(harness):
     graph = in_turn(*((name, lambda s: {"log": [len(s["log"])]}) for name in "abc"), schema=Deltas)
     async with harness.serve({"g": graph}) as client:
         await (thread := await client.start("g", {"log": [0]})).result()

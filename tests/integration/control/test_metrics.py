@@ -15,7 +15,7 @@ def samples(text):
     return {(each.name, *each.labels.values()): each.value for family in families for each in family.samples}
 
 
-async def test_the_gateway_counts_threads_questions_and_unknown_effects(harness):
+async def test_the_gateway_counts_threads_interrupts_and_unknown_effects(harness):
     @perdure.effect(settle=0)
     def ship():
         raise RuntimeError("no reply")

@@ -141,7 +141,7 @@ async def reply(thread):
 @pytest.mark.parametrize("answered", [0, 1])
 @pytest.mark.parametrize("way_out", ["rollback", "ask_again"])
 @pytest.mark.sample(answered=[1])
-async def test_swapped_questions_never_cross_their_answers(harness, way_out, answered):
+async def test_swapped_interrupts_never_cross_their_answers(harness, way_out, answered):
     old, new = node(node(name_then_sum).compile()), node(node(sum_then_name).compile())
     async with harness.serve({"g": old}) as client:
         thread = await client.start("g", {})
@@ -160,7 +160,7 @@ async def test_swapped_questions_never_cross_their_answers(harness, way_out, ans
         assert (await thread.result())["value"] == {"name": "ada", "sum": 5}
 
 
-async def test_a_reworded_question_can_keep_its_answer(perdure_harness):
+async def test_a_reworded_interrupt_can_keep_its_answer(perdure_harness):
     id, question = await waiting_on(perdure_harness, node(ask))
     new = node(lambda _: {"log": [interrupt("Shall we ship it?")]})
     async with perdure_harness.serve({"g": new}) as client:
@@ -170,7 +170,7 @@ async def test_a_reworded_question_can_keep_its_answer(perdure_harness):
         assert await client.thread(id).result() == {"log": ["yes"]}
 
 
-async def test_under_the_same_code_a_question_may_differ_from_run_to_run(perdure_harness):
+async def test_under_the_same_code_an_interrupt_may_differ_from_run_to_run(perdure_harness):
     def build():
         return node(lambda _: {"log": [interrupt(uuid.uuid4().hex)]})
 
@@ -227,7 +227,7 @@ def renamings(bank):
 
 
 @pytest.mark.parametrize("where", renamings(Bank()))
-async def test_renaming_keeps_the_question_the_keys_and_the_receipts(harness, where):
+async def test_renaming_keeps_the_interrupt_the_keys_and_the_receipts(harness, where):
     build = renamings(Bank())[where]
     id, question = await waiting_on(harness, build("old"))
     async with harness.serve({"g": build("new")}) as client:

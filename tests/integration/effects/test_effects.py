@@ -1,4 +1,4 @@
-"""Keys, the ledger and reconciling, counted at an in-process service."""
+"""Keys, effect records and lookups, counted at an in-process service."""
 
 import asyncio
 import threading
@@ -169,7 +169,7 @@ async def test_a_retry_policy_repeats_no_effect_at_any_depth(perdure_harness):
     assert (runs[0], bank.paid) == (runs[1], ["direct", "nested", "task"])
 
 
-async def test_a_plain_nodes_key_holds_across_runs_and_differs_between_places(perdure_harness):
+async def test_a_plain_nodes_key_holds_across_runs_and_differs_between_tasks(perdure_harness):
     seen = []
 
     def asks(state):
@@ -275,7 +275,7 @@ def scripted(*replies):
         ({"lookup": None}, "blocked", "TimeoutError", 1),
     ],
 )
-async def test_an_unknown_outcome_is_reconciled_as_declared(
+async def test_an_unknown_outcome_is_looked_up_as_declared(
     perdure_time_skipping, options, state, told, sends
 ):
     bank = Bank(TimeoutError(), **options)
@@ -298,7 +298,7 @@ async def test_sending_again_is_bounded(perdure_time_skipping, options, state):
     assert (status.state, len(bank.keys)) == (state, 6)
 
 
-async def test_resolving_as_not_done_sends_it_again_and_only_one_ruling_counts(harness):
+async def test_resolving_as_not_done_sends_it_again_and_only_one_answer_counts(harness):
     bank = Bank(TimeoutError(), lookup=None)
     async with harness.serve({"g": node(lambda _: {"log": [bank.pay("a")]})}) as client:
         thread = await client.start("g", {})

@@ -119,7 +119,7 @@ async def test_a_router_that_raised_routes_on_retry(perdure_harness, nested):
         assert await thread.result() == {"log": ["first", "second"]}
 
 
-async def test_retry_keeps_an_answer_and_does_not_give_it_to_the_next_question(harness):
+async def test_retry_keeps_an_answer_and_does_not_give_it_to_the_next_interrupt(harness):
     bug = Failing(ValueError("boom"))
     graph = in_turn(("ask", lambda state: {"log": [interrupt("one"), bug(state) and interrupt("two")]}))
     async with harness.serve({"g": graph}) as client:
@@ -147,7 +147,7 @@ async def test_a_reducer_that_raises_fails_the_thread(perdure_harness):
         assert "InvalidUpdateError: At key 'value'" in (await (await client.start("g", {})).wait()).reason
 
 
-async def test_a_question_that_could_never_be_answered_fails_the_thread(perdure_harness):
+async def test_an_interrupt_that_could_never_be_answered_fails_the_thread(perdure_harness):
     inner = in_turn(("ask", lambda _: interrupt("ok?"))).compile(checkpointer=False)
     async with perdure_harness.serve({"g": in_turn(("inner", inner))}) as client:
         assert "checkpointer=False" in (await (await client.start("g", {})).wait()).reason

@@ -1,4 +1,4 @@
-"""Every graph gives plain LangGraph's result, types and questions."""
+"""Every graph gives plain LangGraph's result, types and interrupts."""
 
 import itertools
 

@@ -77,7 +77,7 @@ async def test_every_route_turns_away_no_token_a_wrong_one_and_another_users(per
     assert paid == []
 
 
-async def test_the_approver_is_the_caller_and_sees_only_the_question(harness):
+async def test_the_approver_is_the_caller_and_sees_only_the_interrupt(harness):
     paid = []
     async with served(harness, {"g": paying(paid, role="finance", not_requester=True)}) as (client, http):
         [question] = (await start(http, "alice", id="t"))["interrupts"]

@@ -116,7 +116,7 @@ async def test_twin_requests_make_one_run_and_a_reused_run_id_is_refused(harness
         assert (await client.thread(agent.thread).status()).turn == 2
 
 
-async def test_a_reload_shows_the_open_question_and_a_chat_message_never_approves(perdure_harness):
+async def test_a_reload_shows_the_open_interrupt_and_a_chat_message_never_approves(perdure_harness):
     async with served(perdure_harness, {"g": support.agent}) as (client, http):
         agent = Agent(http)
         asked = await agent.asked("Please refund order A1001")
@@ -133,7 +133,7 @@ async def test_a_reload_shows_the_open_question_and_a_chat_message_never_approve
         assert (status.state, status.queued_turns) == ("waiting", 0)
 
 
-async def test_parallel_questions_are_answered_in_part_then_in_full(harness):
+async def test_parallel_interrupts_are_answered_in_part_then_in_full(harness):
     async with served(harness, {"g": at_once(asker("a"), asker("b"), asker("c"))}) as (_, http):
         agent = Agent(http)
         a, b, c = await agent.asked()
@@ -205,7 +205,7 @@ async def test_state_comes_as_deltas_and_an_echo_of_it_doubles_nothing(perdure_h
         assert agent.state == {"colour": "blue", "log": ["red", "blue"]}
 
 
-async def test_a_client_side_tool_ends_the_run_and_its_result_is_the_next_turn(perdure_harness):
+async def test_a_client_side_tool_ends_the_run_and_its_result_is_the_next_run(perdure_harness):
     class State(MessagesState):
         tools: list
 
@@ -257,7 +257,7 @@ async def test_a_graph_without_messages_keeps_what_its_model_wrote(perdure_harne
     assert agent.texts == ["Write", "A poem", "Again", "A poem"]
 
 
-async def test_a_failure_a_breakpoint_and_a_dismissed_question_end_runs_as_such(perdure_harness):
+async def test_a_failure_a_breakpoint_and_a_dismissed_interrupt_end_runs_as_such(perdure_harness):
     graphs = {
         "broken": node(lambda state: 1 / 0),
         "halting": node(lambda state: {"value": 1}).compile(interrupt_before=["node"]),

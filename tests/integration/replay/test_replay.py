@@ -156,7 +156,7 @@ async def test_a_damaged_checkpoint_is_found_at_its_step(harness, damage):
             assert found(await thread.replay())[0] == step
 
 
-async def test_they_agree_after_crashes_a_failed_branch_edits_and_later_turns(harness):
+async def test_they_agree_after_crashes_a_failed_branch_edits_and_later_runs(harness):
     bank, crashes, bugs = Bank(settle=0, approval=True), [Point.AFTER_CALL], [ValueError()]
 
     def crash(point, name):

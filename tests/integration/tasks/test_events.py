@@ -30,7 +30,7 @@ def state_in(events):
     return snapshots.changed({}, [change for changes in of(events, "state", "changes") for change in changes])
 
 
-async def test_an_unedited_agent_tells_its_steps_tokens_tools_questions_and_state(harness):
+async def test_an_unedited_agent_emits_its_steps_tokens_tools_interrupts_and_state(harness):
     async with harness.serve({"g": support.agent}) as client:
         thread = await client.start("g", says("Please refund order A1001"))
         first = await logged(thread)
@@ -198,7 +198,7 @@ async def test_a_credential_stays_out_of_the_log_even_across_tokens(perdure_harn
     assert heard == "It is [key], see"
 
 
-async def test_following_goes_through_turns_and_ends_when_the_thread_is_deleted(perdure_harness):
+async def test_following_goes_through_runs_and_ends_when_the_thread_is_deleted(perdure_harness):
     async with perdure_harness.serve({"g": talker("ok")}) as client:
         thread, seen = await client.start("g", says("one")), []
 

@@ -1,4 +1,4 @@
-"""One answer wins, it reaches the question it names and no other, and its sender is told."""
+"""One answer wins, it reaches the interrupt it names and no other, and its sender is told."""
 
 import asyncio
 from collections import Counter
@@ -41,7 +41,7 @@ async def test_of_twenty_answers_at_once_one_wins(harness):
         await thread.answer(question.id, winner)  # after the end, too
 
 
-async def test_an_answer_delivered_again_leaves_the_next_question_open(harness):
+async def test_an_answer_delivered_again_leaves_the_next_interrupt_open(harness):
     async with harness.serve({"g": reference.interrupt_twice}) as client:
         thread, first = await asked(client)
         await thread.answer(first.id, "Ada")
@@ -144,7 +144,7 @@ async def test_parallel_tool_calls_get_their_own_answers_across_a_restart(harnes
     assert paid == ["c", "b"]
 
 
-async def test_a_question_can_be_answered_while_a_sibling_still_runs(perdure_harness):
+async def test_an_interrupt_can_be_answered_while_a_sibling_still_runs(perdure_harness):
     answered = asyncio.Event()
 
     async def asks(state):
@@ -207,7 +207,7 @@ async def test_a_schema_given_as_a_dict_binds_too(perdure_harness):
             await thread.answer(question.id, {"ok": 1})
 
 
-async def test_a_nested_task_that_finished_before_the_question_runs_once(harness):
+async def test_a_nested_task_that_finished_before_the_interrupt_runs_once(harness):
     calls = Counter()
 
     @task

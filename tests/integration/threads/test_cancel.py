@@ -58,7 +58,7 @@ async def test_a_cancel_with_no_worker_up_holds_and_is_shown_as_requested(harnes
         (True, False, "unknown", "Unknown: pay"),
     ],
 )
-async def test_cancel_settles_an_effect_in_doubt_and_sends_nothing(
+async def test_cancel_looks_up_an_effect_in_doubt_and_sends_nothing(
     perdure_harness, acted, lookup, state, told
 ):
     bank, gate = Bank(), Gate()
@@ -93,7 +93,7 @@ def trip(bank, *more):
     )
 
 
-async def test_compensations_run_in_reverse_each_with_its_own_key_and_entry(harness):
+async def test_compensations_run_in_reverse_each_with_its_own_key_and_record(harness):
     undone = []
 
     async def refund(receipt, cents):

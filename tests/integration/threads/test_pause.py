@@ -167,7 +167,7 @@ async def test_an_edit_that_changes_the_action_voids_its_grant(harness, granted_
     assert bank.amounts == [5000]
 
 
-async def test_an_edit_that_changes_a_question_withdraws_it_and_its_answer(perdure_harness):
+async def test_an_edit_that_changes_an_interrupt_withdraws_it_and_its_answer(perdure_harness):
     graph = node(lambda state: {"log": [interrupt(f"Pay {state['value']}?"), interrupt("Sure?")]})
     async with perdure_harness.serve({"g": graph}) as client:
         thread, first = await asked(client, {"value": 5})

@@ -1,4 +1,4 @@
-"""Later turns: on a thread that has ended, and on one that is busy."""
+"""Later runs: on a thread that has ended, and on one that is busy."""
 
 import asyncio
 
@@ -35,7 +35,7 @@ def remembering():
 
 
 @pytest.mark.parametrize("name", remembering())
-async def test_turns_give_what_plain_langgraph_gives(harness, name):
+async def test_runs_give_what_plain_langgraph_gives(harness, name):
     plain, config = remembering()[name](InMemorySaver()), {"configurable": {"thread_id": "t"}}
     async with harness.serve({"g": remembering()[name](None)}) as client:
         thread = await client.start("g", {"log": [1]})
@@ -44,7 +44,7 @@ async def test_turns_give_what_plain_langgraph_gives(harness, name):
             assert await thread.result() == await plain.ainvoke({"log": [turn]}, config)
 
 
-async def test_a_request_id_makes_one_turn_however_it_is_repeated(harness):
+async def test_a_request_id_makes_one_run_however_it_is_repeated(harness):
     bank = Bank()
     async with harness.serve({"g": node(lambda _: {"log": [bank.pay("ada")]})}) as client:
         await (thread := await client.start("g", {})).result()
@@ -135,7 +135,7 @@ async def test_a_message_in_place_of_an_answer_approves_nothing(perdure_harness)
     assert bank.paid == []
 
 
-async def test_a_turn_that_is_interrupted_before_it_begins_still_has_its_input_kept(perdure_harness):
+async def test_a_run_that_is_interrupted_before_it_begins_still_has_its_input_kept(perdure_harness):
     agent = create_agent(Chat(), [])
     async with perdure_harness.serve({"g": agent}):
         pass
@@ -146,7 +146,7 @@ async def test_a_turn_that_is_interrupted_before_it_begins_still_has_its_input_k
         assert texts(await client.thread(thread.id).result()) == ["one", "two", "heard one, two"]
 
 
-async def test_the_queue_waits_for_a_failed_turn_and_is_dropped_by_a_cancel(perdure_harness):
+async def test_the_queue_waits_for_a_failed_run_and_is_dropped_by_a_cancel(perdure_harness):
     errors = [ValueError("bug")]
 
     def work(state):
@@ -172,7 +172,7 @@ async def test_the_queue_waits_for_a_failed_turn_and_is_dropped_by_a_cancel(perd
 
 
 @pytest.mark.parametrize("policy", ["enqueue", "interrupt"])
-async def test_turns_that_race_with_the_end_of_others_each_arrive_once_and_in_order(harness, policy):
+async def test_runs_that_race_with_the_end_of_others_each_arrive_once_and_in_order(harness, policy):
     async with harness.serve({"g": node(lambda _: {})}) as client:
         thread = await client.start("g", {"log": ["first"]})
 
@@ -188,7 +188,7 @@ async def test_turns_that_race_with_the_end_of_others_each_arrive_once_and_in_or
         assert (await thread.replay()).divergence is None
 
 
-async def test_a_turn_that_does_not_fit_fails_alone_and_leaves_the_state_whole(perdure_harness):
+async def test_a_run_that_does_not_fit_fails_alone_and_leaves_the_state_whole(perdure_harness):
     class Order(BaseModel):
         customer: str
         count: int = Field(ge=0)

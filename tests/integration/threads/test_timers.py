@@ -36,7 +36,7 @@ async def told(clock, count):
     return [notice.event for notice in clock.told]
 
 
-async def test_a_question_is_announced_reminded_escalated_and_expires_after_30_days(clock, database_url):
+async def test_an_interrupt_is_announced_reminded_escalated_and_expires_after_30_days(clock, database_url):
     clock.database_url = database_url
     timers = Timers(
         remind=["1h", "1d"],
@@ -106,7 +106,7 @@ async def test_an_answer_racing_its_expiry_has_one_winner_and_its_sender_is_told
             assert await thread.result() == {"log": [winner]}
 
 
-async def test_a_late_answer_is_refused_even_if_no_worker_has_rung_the_timer(perdure_harness):
+async def test_a_late_answer_is_refused_even_if_no_worker_has_fired_the_timer(perdure_harness):
     async with perdure_harness.serve({"g": ASKING}) as client:
         thread, question = await asked(client, timers=Timers(expire_after=2))
     async with perdure_harness.serve({}) as client:
@@ -153,7 +153,7 @@ async def test_escalation_lets_another_role_approve(clock):
 
 
 @pytest.mark.parametrize("timers", [Timers(expire_after="1d", on_expiry="fail"), Timers(expire_after="1d")])
-async def test_an_expiry_that_fails_or_does_not_fit_leaves_the_question_for_a_retry(clock, timers):
+async def test_an_expiry_that_fails_or_does_not_fit_leaves_the_interrupt_for_a_retry(clock, timers):
     graph = node(lambda _: {"log": [interrupt("How many?", response_schema={"type": "integer"})]})
     async with clock.serve({"g": graph}) as client:
         thread, question = await asked(client, timers=timers)
@@ -165,7 +165,7 @@ async def test_an_expiry_that_fails_or_does_not_fit_leaves_the_question_for_a_re
         assert await thread.result() == {"log": [3]}
 
 
-async def test_the_timers_nearest_to_a_question_win(clock):
+async def test_the_timers_nearest_to_an_interrupt_win(clock):
     def coded(state):
         with perdure.timed(Timers(expire_after="1d", on_expiry="default", default="code")):
             return {"log": [interrupt(1)]}
@@ -348,7 +348,7 @@ async def test_a_hook_that_keeps_failing_is_given_up_on_and_holds_nothing_up(clo
 
 
 async def test_timers_are_carried_over_continue_as_new(clock):
-    """A later turn, and a start from a stock client, each begin with one."""
+    """A later run, and a start from a stock client, each begin with one."""
     async with clock.serve({"g": ASKING}) as client:
         temporal, id = await client._backend.temporal(), "carried"
         timers = {"expire_after": "20d", "on_expiry": "default", "default": "expired"}

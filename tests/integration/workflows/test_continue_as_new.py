@@ -58,7 +58,7 @@ async def test_a_graph_behaves_as_in_plain_langgraph(impatient, name):
         assert (await client.thread(status.id).replay()).divergence is None
 
 
-async def test_open_questions_and_unread_signals_are_carried(impatient):
+async def test_open_interrupts_and_unread_signals_are_carried(impatient):
     async with impatient.serve({"g": reference.interrupt_once}) as client:
         thread = await client.start("g", {"n": 1})
         [question] = (await thread.wait()).interrupts
@@ -73,7 +73,7 @@ async def test_open_questions_and_unread_signals_are_carried(impatient):
         assert len(await histories(client, thread.id)) > 2
 
 
-async def test_timers_and_queued_turns_are_carried(impatient):
+async def test_timers_and_queued_runs_are_carried(impatient):
     told = []
     impatient.notify = told.append
     graph = node(lambda state: {"log": [state["value"] or interrupt("?")]})

@@ -227,7 +227,7 @@ def test_a_users_own_classes_survive_from_process_to_process(shell):
 
 
 @pytest.mark.sample
-def test_on_a_terminal_run_asks_the_questions_and_shows_text_as_text(quick):
+def test_on_a_terminal_run_asks_for_answers_and_shows_text_as_text(quick):
     quick.write("strict.py", STRICT)
     arguments = [*PERDURE[1:], "run", "strict.py:graph", "--input", '{"line": {"qty": 2}}']
     environ = {**quick.environ, "TERM": "xterm"}

@@ -1,4 +1,4 @@
-"""Pause, budgets, callbacks, turns, cancel, compensation and retention, from the command line."""
+"""Pause, budgets, callbacks, later runs, cancel, compensation and retention, from the command line."""
 
 import uuid
 
@@ -30,7 +30,7 @@ graph = StateGraph(MessagesState).add_sequence([think, await_job]).add_edge(STAR
 
 
 @pytest.mark.sample
-def test_a_thread_is_steered_through_its_whole_life(shell, perdure_harness):
+def test_a_thread_is_driven_through_its_whole_life(shell, perdure_harness):
     shell.variables, id = perdure_harness.environ, uuid.uuid4().hex
     shell.write("agent.py", AGENT)
     shell.worker("agent.py:graph")

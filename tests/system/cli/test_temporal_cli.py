@@ -106,7 +106,7 @@ def test_a_bad_start_fails_with_the_reason_and_makes_no_thread(shell, stock):
     assert shell.json("list") == []
 
 
-async def test_an_ended_thread_gets_a_turn_a_retry_and_a_compensation_from_a_start(perdure_harness, shell):
+async def test_an_ended_thread_gets_a_run_a_retry_and_a_compensation_from_a_start(perdure_harness, shell):
     undone, bugs = [], [ValueError()]
     bank = Bank(compensate=lambda receipt: undone.append(receipt))
 

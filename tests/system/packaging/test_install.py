@@ -1,6 +1,7 @@
 """Installed outside the checkout, Perdure runs a user's graph."""
 
 import shutil
+import tomllib
 import zipfile
 
 import pytest
@@ -24,6 +25,14 @@ USERS_TEST = """
 @pytest.fixture
 def uv():
     return shutil.which("uv") or pytest.skip("uv is not on PATH")
+
+
+@pytest.mark.sample
+def test_a_clone_installs_no_test_tools_unless_asked():
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())
+    groups, defaults = project["dependency-groups"], project["tool"]["uv"]["default-groups"]
+    examples = (ROOT / "examples/requirements.txt").read_text().split()
+    assert [requirement for name in defaults for requirement in groups[name]] == examples
 
 
 @pytest.mark.parametrize("source", ["wheel", "git"])

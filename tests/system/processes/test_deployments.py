@@ -57,7 +57,7 @@ def test_a_renamed_node_is_caught_by_check_blocks_and_is_migrated(shell):
     assert shell.lines("booked") == ["once"]
 
 
-def test_swapped_questions_block_until_the_code_is_rolled_back(shell, on_a_cluster):
+def test_swapped_interrupts_block_until_the_code_is_rolled_back(shell, on_a_cluster):
     in_order, swapped = 'interrupt("Name?"), interrupt("Sum?")', 'interrupt("Sum?"), interrupt("Name?")'
     deploy(shell, asks=in_order)
     [question] = shell.json("run", "flow.py:graph", "--id", on_a_cluster, exits=3)["interrupts"]

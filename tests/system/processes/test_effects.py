@@ -95,7 +95,7 @@ async def test_a_call_that_times_out_though_the_service_acted_is_looked_up(rig):
     assert rig.desk.titles == ["one"]
 
 
-async def test_effects_between_questions_happen_once_each_across_kills(rig):
+async def test_effects_between_interrupts_happen_once_each_across_kills(rig):
     worker, thread = await rig.begin("asking")
     for answer in "xy":
         [question] = (await thread.wait()).interrupts
