@@ -1,8 +1,10 @@
 """Telling the event log how the state changes, at a cost that goes with the change and not with the state."""
 
+import operator
 from collections.abc import Mapping
 from typing import Any
 
+from perdure.core.state_changes import FieldChange, between
 from perdure.core.text import jsonable, to_json
 from perdure.engine.pregel import Loop
 from perdure.storage.langgraph.checkpoints import Change
@@ -18,7 +20,7 @@ class Teller:
     def of_step(self, written: Mapping[str, list[Any]]) -> Change:
         """Call as a step closes, with what its tasks wrote. The change goes with its checkpoint."""
         state = self._loop.state()
-        changes: list[dict[str, Any]] = [{"field": name} for name in self._before if name not in state]
+        changes: list[FieldChange] = [{"field": name} for name in self._before if name not in state]
         for name, value in state.items():
             if name in written or name not in self._before:
                 changes.append(self._change(name, value, written.get(name, [])))
@@ -35,15 +37,10 @@ class Teller:
     def _remember(self, state: Mapping[str, Any]) -> None:
         self._before = {name: list(value) if type(value) is list else None for name, value in state.items()}
 
-    def _change(self, name: str, value: Any, writes: list[Any]) -> dict[str, Any]:
-        before = self._before.get(name)
-        if before is None or type(value) is not list:
-            return {"field": name, "value": jsonable(value)}
-        # An item that a task wrote again may have been changed in place, unless it cannot be.
-        items = [item for write in writes for item in (write if type(write) is list else [write])]
-        touched, keep = {id(item) for item in items if not isinstance(item, str | int | float)}, 0
-        for old, new in zip(before, value, strict=False):
-            if old is not new or id(new) in touched:
-                break
-            keep += 1
-        return {"field": name, "keep": keep, "items": jsonable(value[keep:])}
+    def _change(self, name: str, value: Any, writes: list[Any]) -> FieldChange:
+        if before := self._before.get(name):
+            # An item that a task wrote again may have been changed in place, unless it cannot be.
+            items = [item for write in writes for item in (write if type(write) is list else [write])]
+            touched = {id(item) for item in items if not isinstance(item, str | int | float)}
+            before = before[: next((at for at, old in enumerate(before) if id(old) in touched), None)]
+        return between(name, before, value, operator.is_not, jsonable)

@@ -4,28 +4,15 @@ Applying a change twice does no harm, so a step that is closed again after a cra
 """
 
 import json
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 from perdure.core.codec.secrets import redact_json
+from perdure.core.state_changes import FieldChange, between
+from perdure.core.state_changes import changed as changed
 from perdure.core.text import to_json
 from perdure.storage.database import Private, Session
 from perdure.storage.tables import events
-
-
-def changed(state: Mapping[str, Any], changes: Iterable[Mapping[str, Any]]) -> dict[str, Any]:
-    """A new state. It shares values with the old one, and alters none."""
-    state = dict(state)
-    for change in changes:
-        name = change["field"]
-        if "items" in change:
-            held = state.get(name)
-            state[name] = [*(held[: change["keep"]] if isinstance(held, list) else ()), *change["items"]]
-        elif "value" in change:
-            state[name] = change["value"]
-        else:
-            state.pop(name, None)
-    return state
 
 
 def at(session: Session, thread_id: str, number: int) -> dict[str, Any]:
@@ -40,9 +27,9 @@ def restate(session: Session, thread_id: str, state_json: str) -> None:
     """Make the log add up to this, as after an edit, a fork or a migration. The caller holds the row lock."""
     state_json, head = redact_json(state_json), events.head(session, thread_id)
     told, actual = at(session, thread_id, head), json.loads(state_json)
-    changes = [{"field": name} for name in told if name not in actual]
+    changes: list[FieldChange] = [{"field": name} for name in told if name not in actual]
     changes += [
-        _change(name, told.get(name), value) for name, value in actual.items() if _differs(told, name, value)
+        between(name, told.get(name), value) for name, value in actual.items() if _differs(told, name, value)
     ]
     if changes:
         events.add(session, thread_id, events.STATE, checkpoint=None, changes=changes)
@@ -59,11 +46,3 @@ def _differs(told: Mapping[str, Any], name: str, value: Any) -> bool:
     if name not in told or told[name] != value:
         return True
     return not isinstance(value, list) and to_json(told[name]) != to_json(value)  # to Python, True is 1
-
-
-def _change(name: str, before: Any, after: Any) -> dict[str, Any]:
-    if not isinstance(before, list) or not isinstance(after, list):
-        return {"field": name, "value": after}
-    pairs = enumerate(zip(before, after, strict=False))
-    keep = next((place for place, (old, new) in pairs if old != new), min(len(before), len(after)))
-    return {"field": name, "keep": keep, "items": after[keep:]}
