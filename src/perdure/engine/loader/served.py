@@ -26,7 +26,8 @@ from perdure.core.types.rules import Rules
 from perdure.core.types.shape import Shape
 from perdure.core.validation import Options, checked_name
 from perdure.engine.langchain.tools import names_in
-from perdure.engine.loader.config_file import check_names
+from perdure.engine.loader.config_file import check_names, read_rules
+from perdure.engine.loader.targets import Target
 from perdure.engine.pregel import server_runtime
 from perdure.engine.pregel.inputs import Graph, describe, shape_of
 from perdure.engine.versions.graph_version import version_of
@@ -183,3 +184,9 @@ def config_for(thread_id: str, options: Options) -> RunnableConfig:
         "configurable": {**options.config.get("configurable", {}), "thread_id": thread_id},
     }
     return config  # type: ignore[no-any-return]
+
+
+def from_target(target: Target, graph: object, build: str | None, *, lend: bool = True) -> ServedGraph:
+    """Serve what `target.load()` gave, under its perdure.toml. Without `lend` it gets no credentials."""
+    rules = read_rules(target.config, target.name, lend=lend)
+    return ServedGraph(target.name, graph, target.model_dump_json(), rules, build)

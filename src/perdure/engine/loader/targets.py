@@ -55,13 +55,9 @@ class Target(BaseModel):
         return found
 
     def served(self, graph: object, build: str | None, *, lend: bool = True) -> "ServedGraph":
-        """What `load` gave, under the rules of its perdure.toml."""
-        from perdure.engine.loader.config_file import read_rules
-        from perdure.engine.loader.served import ServedGraph
+        from perdure.engine.loader.served import from_target
 
-        return ServedGraph(
-            self.name, graph, self.model_dump_json(), read_rules(self.config, self.name, lend=lend), build
-        )
+        return from_target(self, graph, build, lend=lend)
 
 
 def resolve(specs: Sequence[str], ignore: Collection[str] = ()) -> list[Target]:
