@@ -31,6 +31,7 @@ from perdure.core.settings import Settings
 from perdure.core.text import brief
 from perdure.core.types.rules import Rules
 from perdure.core.validation import checked_name
+from perdure.engine import patches
 from perdure.engine.attempt import Lookout, Stepper
 from perdure.engine.loader.served import ServedGraph
 from perdure.engine.progress import Observer
@@ -64,6 +65,7 @@ async def serve(
 
     Nodes run on the calling event loop. `options` go to each of Temporal's `Worker`s.
     """
+    patches.install()
     settings, database = backend.settings, backend.database
     store, deployment = DatabaseStore(database), _deployment(settings)
     listings = [await graph.listing(store) for graph in graphs]

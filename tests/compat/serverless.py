@@ -17,6 +17,7 @@ from perdure.client import Client
 from perdure.control.backend import Backend
 from perdure.core.codec.cipher import Cipher
 from perdure.core.settings import Settings
+from perdure.engine import patches
 from perdure.engine.loader.served import ServedGraph
 from perdure.storage.schema import set_up_langgraph
 from perdure.tasks.events import EventFlusher
@@ -32,15 +33,18 @@ def payload(value):
 
 
 @asynccontextmanager
-async def serverless(home, graph, **settings):
+async def serverless(home, graph, rules=None, **settings):
     """Serves `graph` as "g". Temporal's client is a mock, which keeps what it is asked."""
+    patches.install()
     backend = await Backend.open(Settings(home=home, mode="step", **settings), {"target_host": "unused"})
     temporal = AsyncMock(namespace="default")
     backend.temporal = AsyncMock(return_value=temporal)
     courier = EventFlusher(backend.database)
     try:
         await backend.database.read(set_up_langgraph)
-        queues = _activities(backend, [ServedGraph("g", graph)], courier, deque(), lambda _: None, None)
+        queues = _activities(
+            backend, [ServedGraph("g", graph, rules=rules)], courier, deque(), lambda _: None, None
+        )
         yield Serverless(home, Client(backend), temporal, queues)
     finally:
         courier.close()

@@ -8,13 +8,14 @@ from langgraph._internal import _constants as keys
 from langgraph.checkpoint.base import id as checkpoint_ids
 from langgraph.checkpoint.memory import InMemorySaver
 from langgraph.checkpoint.sqlite import SqliteSaver
-from langgraph.pregel import Pregel, _algo, _loop, _runner
+from langgraph.pregel import Pregel, _algo, _checkpoint, _loop, _runner
 from langgraph.store.sqlite import SqliteStore
 from langgraph.types import Command, interrupt
 
 from perdure.core import renames
-from perdure.engine import pregel
+from perdure.engine import patches
 from perdure.engine.pregel import fit, loop_classes
+from perdure.engine.pregel.loop import open_loop
 from perdure.storage.langgraph import checkpoints
 from tests.graphs import reference
 from tests.support.graphs import at_once
@@ -62,13 +63,14 @@ def test_the_hooked_names_are_the_ones_langgraph_calls():
     assert "arun_with_retry" in _runner._acall_impl.__code__.co_names
     assert "run_with_retry" in _runner.PregelRunner.tick.__code__.co_names
     assert "run_with_retry" in _runner._call.__code__.co_names
+    assert "uuid6" in _checkpoint.create_checkpoint.__code__.co_names
     assert "_last_v6_timestamp" in checkpoint_ids.uuid6.__code__.co_names
     assert "cursor" in SqliteSaver.put.__code__.co_names
     assert "_cursor" in SqliteStore.batch.__code__.co_names
 
 
 def test_the_loop_has_gained_no_argument_that_open_loop_does_not_know():
-    source = inspect.getsource(pregel.open_loop)
+    source = inspect.getsource(open_loop)
     unknown = {
         name for name in inspect.signature(_loop.AsyncPregelLoop).parameters if f"{name}=" not in source
     }
@@ -95,6 +97,7 @@ def test_interrupt_counts_itself_with_its_question_in_a_variable_called_value():
 
 
 async def test_outside_perdure_langgraph_is_as_it_was():
+    patches.install()
     graph = reference.interrupt_in_subgraph().compile(checkpointer=InMemorySaver())
     config = {"configurable": {"thread_id": "t"}}
     await graph.ainvoke({"n": 1}, config)

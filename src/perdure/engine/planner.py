@@ -2,7 +2,7 @@
 
 from perdure.core.messages import Kind, Outcome, Work
 from perdure.core.text import brief
-from perdure.engine.pregel import Loop
+from perdure.engine.pregel.loop import Loop
 
 MAX_WIDTH = 32
 """Past this many tasks in one step they share activities, because each activity loads the whole step."""

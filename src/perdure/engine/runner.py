@@ -14,9 +14,10 @@ from perdure.core.errors import Refused, Unavailable
 from perdure.core.interrupts import InterruptKind
 from perdure.core.metrics import STEP_SECONDS
 from perdure.core.task_exits import Abort, AwaitAnswer, Backoff, Blocked
-from perdure.engine import pregel
-from perdure.engine.pregel import Loop, TaskReport
+from perdure.engine.pregel.helpers import is_entry_task, is_interrupt_id
 from perdure.engine.pregel.inputs import describe
+from perdure.engine.pregel.loop import Loop
+from perdure.engine.pregel.reports import TaskReport
 from perdure.engine.pregel.saved_answers import Referee
 from perdure.engine.progress import Happened, Observer, Progress
 from perdure.engine.results import Changes
@@ -84,7 +85,7 @@ class TaskRunner:
             self._tell(Happened.CUT_SHORT, task, time.monotonic() - began)
             raise
         seconds = time.monotonic() - began
-        if not pregel.is_entry_task(task):
+        if not is_entry_task(task):
             STEP_SECONDS.labels(self.changes.attempt.thread.run.graph, node).observe(seconds)
         if not ending.error and not ending.wait:
             self._void_outdated_grants(task)
@@ -121,7 +122,7 @@ class TaskRunner:
         asks = self._asks(task, report.interrupts)
         for ask in asks:
             self.referee.withdraw_if_outdated(ask.id, ask.value)
-        sound = all(pregel.is_interrupt_id(ask.id) and ask.id not in self._asked.answers for ask in asks)
+        sound = all(is_interrupt_id(ask.id) and ask.id not in self._asked.answers for ask in asks)
         asks += [NewInterrupt(pause.id, pause.where, None) for pause in report.pauses]
         asks += [
             NewInterrupt(halt.interrupt_id, node, halt.value)
@@ -172,6 +173,6 @@ class TaskRunner:
         ]
 
     def _tell(self, what: Happened, task: PregelTask, seconds: float | None = None) -> None:
-        if not pregel.is_entry_task(task):
+        if not is_entry_task(task):
             thread_id, node = self.changes.attempt.thread.id, self.loop.name_of(task)
             self.observe(Progress(thread_id, what, node, task.id, seconds=seconds))

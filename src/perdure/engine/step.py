@@ -20,15 +20,16 @@ from perdure.core.messages import Advance, Kind, Outcome, Work
 from perdure.core.task_exits import Blocked
 from perdure.core.text import brief
 from perdure.core.types.graph_version import GraphVersion
-from perdure.engine import pregel, stop
+from perdure.engine import stop
 from perdure.engine.burst import Burst
 from perdure.engine.failures import explain
 from perdure.engine.faults import passing_fault
 from perdure.engine.loader import credentials
 from perdure.engine.loader.served import BrokenFactory, ServedGraph, config_for
 from perdure.engine.planner import plan
-from perdure.engine.pregel import Loop
+from perdure.engine.pregel.helpers import is_entry_task
 from perdure.engine.pregel.inputs import Graph, check_input, describe
+from perdure.engine.pregel.loop import Entry, Loop, open_loop
 from perdure.engine.pregel.saved_answers import Referee
 from perdure.engine.progress import Happened, Observer, Progress
 from perdure.engine.results import Changes
@@ -159,7 +160,7 @@ class Visit:
         beginning = thread.lifecycle.stage is not Stage.ADMITTED
         afresh = beginning or bool(loaded.asked.answers) or loaded.checkpoint == thread.lifecycle.admitted_at
         await self._admit(loaded, outline, look_for_artifacts=afresh or not self._request.work)
-        entry = pregel.Entry(
+        entry = Entry(
             graph=graph,
             attempt=attempt,
             checkpoints=self._checkpoints,
@@ -180,7 +181,7 @@ class Visit:
         )
         if loaded.saved and loaded.input is not None:
             self._checkpoints.with_next_write(lambda session: replies.forget(session, thread.id))
-        async with pregel.open_loop(entry) as loop:
+        async with open_loop(entry) as loop:
             carrier = Carrier(self._database, entry, loop, thread.id)
             await carrier.pick_up()
             await loop.saved()
@@ -241,7 +242,7 @@ class Visit:
         self, loop: Loop, graph: Graph, carrier: Carrier, teller: Teller, updates: Updates
     ) -> Outcome:
         while True:
-            is_entering = bool(loop.due) and all(map(pregel.is_entry_task, loop.due))
+            is_entering = bool(loop.due) and all(map(is_entry_task, loop.due))
             if not is_entering:
                 if await updates.apply(loop, graph, self._attempt, self._checkpoints):
                     await self._attempt.awrite(teller.whole())

@@ -18,6 +18,7 @@ from perdure.core.types.declaration import Declaration
 from perdure.core.types.replay import Divergence, Mechanism, Replay
 from perdure.core.types.rules import Rules
 from perdure.core.validation import Options
+from perdure.engine import patches
 from perdure.engine.loader import credentials
 from perdure.engine.loader.served import ServedGraph, config_for
 from perdure.engine.pregel.inputs import Graph
@@ -48,6 +49,7 @@ async def compare(
     workflow: type = PerdureThread,
 ) -> Replay:
     """`store` and `shelf` are only read."""
+    patches.install()
     try:
         histories = [History.FromString(each) for each in record.histories]
         options = credentials.in_config(Options(*decode(record.options)), served.rules.credentials)

@@ -4,9 +4,11 @@ from typing import Any
 
 from perdure.core.task_exits import Blocked
 from perdure.core.text import brief, readable
-from perdure.engine import pregel
-from perdure.engine.pregel import TaskReport
+from perdure.engine.pregel.helpers import is_entry_task, untracked_fields
 from perdure.engine.pregel.inputs import describe
+from perdure.engine.pregel.loop import Entry, open_loop
+from perdure.engine.pregel.loop_classes import LAST_STEP
+from perdure.engine.pregel.reports import TaskReport
 from perdure.engine.pregel.saved_answers import Referee
 from perdure.replay.rehearsal import questions_at
 from perdure.replay.scratch import restored
@@ -25,10 +27,10 @@ class Executor:
         stage, asked = self._stage, questions_at(self._stage.record, parent.id)
         stage.saver.rewind(parent.id)
         saved = restored(stage.record.thread, parent, with_writes=False)
-        saved.metadata.update({k: v for k, v in child.metadata.items() if k == pregel.LAST_STEP})  # type: ignore[typeddict-item]
+        saved.metadata.update({k: v for k, v in child.metadata.items() if k == LAST_STEP})  # type: ignore[typeddict-item]
         attempt = stage.attempt(parent.metadata.get(TURN, 1))
         attempt.answers = asked.answers
-        entry = pregel.Entry(
+        entry = Entry(
             graph=stage.graph.copy({"cache": None}),
             attempt=attempt,
             checkpoints=stage.saver,
@@ -44,11 +46,11 @@ class Executor:
             afresh=False,
             write_custom=lambda value: None,
         )
-        async with pregel.open_loop(entry) as loop:
+        async with open_loop(entry) as loop:
             loop.restore_untracked({} if asked.answers else self._untracked, {})
             troubles = {task.id: _trouble(await loop.run(task)) for task in loop.due}
-            self.nodes_run += sum(not pregel.is_entry_task(task) for task in loop.due)
-            if pregel.untracked_fields(stage.graph) and not any(troubles.values()):
+            self.nodes_run += sum(not is_entry_task(task) for task in loop.due)
+            if untracked_fields(stage.graph) and not any(troubles.values()):
                 loop.close_step()
                 self._untracked = loop.untracked_state()
         return {id: trouble for id, trouble in troubles.items() if trouble}

@@ -15,8 +15,9 @@ from perdure.core.renames import BRANCH
 from perdure.core.task_exits import TaskExit
 from perdure.core.types.graph_version import GraphVersion
 from perdure.core.types.replay import Change
-from perdure.engine import pregel
+from perdure.engine.pregel.helpers import coerce_context, untracked_fields
 from perdure.engine.pregel.inputs import Graph, describe
+from perdure.engine.pregel.rebuilder import Rebuilder
 from perdure.engine.versions.code_hash import CodeHash
 from perdure.replay.executing import Executor
 from perdure.replay.scratch import restored
@@ -38,7 +39,7 @@ class Differs(Exception):
 
 @dataclass(frozen=True)
 class _Line:
-    rebuilder: pregel.Rebuilder
+    rebuilder: Rebuilder
     outline: GraphVersion | None
     """As recorded."""
 
@@ -133,9 +134,9 @@ class CheckpointReplay:
             raise Differs("Its parent and the recorded writes lead to other tasks.", diff)
         return note
 
-    def _require_result(self, rebuilder: pregel.Rebuilder, last: StoredCheckpoint) -> None:
+    def _require_result(self, rebuilder: Rebuilder, last: StoredCheckpoint) -> None:
         result = self._stage.record.result
-        if last.namespace or result is None or pregel.untracked_fields(rebuilder.graph):
+        if last.namespace or result is None or untracked_fields(rebuilder.graph):
             return
         recorded, output = views.comparable(result), rebuilder.output()
         if last.finished:
@@ -175,7 +176,7 @@ class CheckpointReplay:
         self, line: _Line, parent: StoredCheckpoint, tasks: Mapping[str, Any], outputs: Mapping[str, Any]
     ) -> None:
         graph = line.rebuilder.graph
-        if not hasattr(graph, "builder") or pregel.untracked_fields(graph):
+        if not hasattr(graph, "builder") or untracked_fields(graph):
             return  # a router may read a value that no checkpoint has
         failed = {write.task for write in parent.writes if write.channel == "__error_source_node__"}
         for id, task in tasks.items():
@@ -217,11 +218,9 @@ class CheckpointReplay:
     def _line(self, saved: StoredCheckpoint) -> _Line | None:
         if saved.namespace not in self._lines:
             stage, (graph, outline) = self._stage, self._find(saved)
-            context = pregel.coerce_context(stage.graph, stage.context)
+            context = coerce_context(stage.graph, stage.context)
             rebuilder = (
-                None
-                if graph is None
-                else pregel.Rebuilder(graph, stage.config, context, stage.store, stage.saver)
+                None if graph is None else Rebuilder(graph, stage.config, context, stage.store, stage.saver)
             )
             self._lines[saved.namespace] = _Line(rebuilder, outline) if rebuilder else None
         return self._lines[saved.namespace]

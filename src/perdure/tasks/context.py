@@ -246,26 +246,30 @@ def being(place: Here) -> Iterator[None]:
         _here.reset(token)
 
 
-def follow_into_threads() -> None:
-    """Let a node's own threads know their task. Otherwise an effect in one would run unrecorded."""
-    submit, start = ThreadPoolExecutor.submit, threading.Thread.start
+def pool_submit(stock: Any) -> Any:
+    """Patch `ThreadPoolExecutor.submit` to carry the task along. Otherwise an effect would run unrecorded."""
 
-    def submit_here(self: ThreadPoolExecutor, function: Any, /, *args: Any, **kwargs: Any) -> Any:
-        place = here()
-        if place.scope is None:
-            return submit(self, function, *args, **kwargs)
+    def submit(self: ThreadPoolExecutor, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+        context = here()
+        if context.scope is None:
+            return stock(self, function, *args, **kwargs)
 
         def run() -> Any:
-            with being(place):
+            with being(context):
                 return function(*args, **kwargs)
 
         with being(Here()):  # a pool's threads outlive the task that first needed them
-            return submit(self, run)
+            return stock(self, run)
 
-    def start_here(self: threading.Thread) -> None:
-        if (place := here()).scope is not None:
-            self._perdure_here = place  # type: ignore[attr-defined]
-        start(self)
+    return submit
 
-    ThreadPoolExecutor.submit = submit_here  # type: ignore[method-assign, assignment]
-    threading.Thread.start = start_here  # type: ignore[method-assign]
+
+def thread_start(stock: Any) -> Any:
+    """Patch `Thread.start` to carry the task along. Otherwise an effect would run unrecorded."""
+
+    def start(self: threading.Thread) -> None:
+        if (context := here()).scope is not None:
+            self._perdure_here = context  # type: ignore[attr-defined]
+        stock(self)
+
+    return start

@@ -1,14 +1,14 @@
 """Telling the event log what chat models write, as they write it, and nodes' own custom events."""
 
+import functools
 import json
-from collections.abc import Iterator
-from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any
 from uuid import UUID
 
 from langchain_core.callbacks import BaseCallbackHandler
+from langchain_core.language_models import BaseChatModel, GenericFakeChatModel
 from langchain_core.messages import BaseMessage
 from langchain_core.outputs import LLMResult
 from langgraph.constants import TAG_NOSTREAM
@@ -70,7 +70,7 @@ class _Reply:
             self.scope.tell("tool_call", message=self.id, id=call[0], name=call[1], arguments=text)
 
 
-class _Listener(BaseCallbackHandler):
+class TokenHandler(BaseCallbackHandler):
     """One for each task, so that what it holds of a call that was cut short goes with the task."""
 
     run_inline = True
@@ -100,13 +100,27 @@ class _Listener(BaseCallbackHandler):
             scope.tell("custom", node=scope.node, name=name, value=data)
 
 
-listener: ContextVar[_Listener | None] = ContextVar("perdure_token_listener", default=None)
+handler: ContextVar[TokenHandler | None] = ContextVar("perdure_token_handler", default=None)
 
 
-@contextmanager
-def hearing_models() -> Iterator[None]:
-    token = listener.set(listener.get() or _Listener())
-    try:
-        yield
-    finally:
-        listener.reset(token)
+def should_stream(stock: Any) -> Any:
+    """Patch `BaseChatModel._should_stream`, so that models stream inside a task."""
+
+    def decide(self: BaseChatModel, *, run_manager: Any = None, **options: Any) -> Any:
+        scope, is_hidden = here().scope, run_manager is None or TAG_NOSTREAM in run_manager.tags
+        if scope and scope.attempt.rules.stream and not is_hidden and _streams_faithfully(type(self)):
+            options = {"stream": True, **options}  # the model's own `disable_streaming` still holds
+        return stock(self, run_manager=run_manager, **options)
+
+    return decide
+
+
+@functools.cache
+def _streams_faithfully(model: type) -> bool:
+    """Not if streaming would go around a subclass's own `_generate`, or drop the stock fake's tool calls."""
+    for cls in model.__mro__:
+        if not vars(cls).keys().isdisjoint(("_stream", "_astream")):
+            return cls is not GenericFakeChatModel
+        if not vars(cls).keys().isdisjoint(("_generate", "_agenerate")):
+            return False
+    return False

@@ -1,7 +1,4 @@
-"""Running a node or a LangChain tool as an effect, because `perdure.toml` says so.
-
-Importing this module hooks `BaseTool.run` and `arun`. Outside a Perdure task they are as they were.
-"""
+"""Running a node or a LangChain tool as an effect, because `perdure.toml` says so."""
 
 import copy
 import dataclasses
@@ -151,8 +148,8 @@ class _ToolCall:
         return ToolMessage(str(rejection), tool_call_id=self._id, name=self._tool.name, status="error")
 
 
-def _hook_tools() -> None:
-    run, arun = BaseTool.run, BaseTool.arun
+def protected_run(run: Any) -> Any:
+    """Patch `BaseTool.run` to log a tool's reply, and to run a protected tool as an effect."""
 
     @functools.wraps(run)
     def run_here(self: BaseTool, tool_input: Any, *args: Any, **kwargs: Any) -> Any:
@@ -168,6 +165,12 @@ def _hook_tools() -> None:
         except Rejected as rejection:
             return use.noting(use.refusal(rejection))
 
+    return run_here
+
+
+def protected_arun(arun: Any) -> Any:
+    """Patch `BaseTool.arun` to log a tool's reply, and to run a protected tool as an effect."""
+
     @functools.wraps(arun)
     async def arun_here(self: BaseTool, tool_input: Any, *args: Any, **kwargs: Any) -> Any:
         async def stock(edits: dict[str, Any]) -> Any:
@@ -178,13 +181,9 @@ def _hook_tools() -> None:
         use = _ToolCall(self, tool_input, kwargs.get("tool_call_id"))
         try:
             with use.running():
-                return use.noting(
-                    use.reply(await aperform(call, stock)) if (call := use.as_effect()) else await stock({})
-                )
+                call = use.as_effect()
+                return use.noting(use.reply(await aperform(call, stock)) if call else await stock({}))
         except Rejected as rejection:
             return use.noting(use.refusal(rejection))
 
-    BaseTool.run, BaseTool.arun = run_here, arun_here  # type: ignore[method-assign]
-
-
-_hook_tools()
+    return arun_here

@@ -1,7 +1,5 @@
 """Watching the model calls that nodes make through LangChain, to count their tokens and their cost."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any
 from uuid import UUID
@@ -15,7 +13,7 @@ from perdure.tasks.context import Scope, here
 from perdure.tasks.meter import RUNNING_COSTS
 
 
-class _Watcher(BaseCallbackHandler):
+class UsageHandler(BaseCallbackHandler):
     """One for each task, so that what it holds of a call that was cut short goes with the task."""
 
     raise_error = run_inline = True
@@ -86,13 +84,4 @@ def _price(scope: Scope, model: str | None) -> tuple[float, float] | None:
     return prices[max(fitting, key=len)] if fitting else None
 
 
-watcher: ContextVar[_Watcher | None] = ContextVar("perdure_model_watcher", default=None)
-
-
-@contextmanager
-def watching_models() -> Iterator[None]:
-    token = watcher.set(watcher.get() or _Watcher())
-    try:
-        yield
-    finally:
-        watcher.reset(token)
+handler: ContextVar[UsageHandler | None] = ContextVar("perdure_usage_handler", default=None)

@@ -28,7 +28,7 @@ from perdure.core.validation import Options, checked_name
 from perdure.engine.langchain.tools import names_in
 from perdure.engine.loader.config_file import check_names, read_rules
 from perdure.engine.loader.targets import Target
-from perdure.engine.pregel import server_runtime
+from perdure.engine.pregel.helpers import server_runtime
 from perdure.engine.pregel.inputs import Graph, describe, shape_of
 from perdure.engine.versions.graph_version import version_of
 from perdure.storage.tables.catalogue import Listing

@@ -6,34 +6,35 @@ from typing import Any
 
 from langgraph._internal import _constants as keys
 from langgraph._internal._runnable import RunnableSeq
-from langgraph.pregel import _algo, _checkpoint, _runner, main
 from langgraph.types import _interrupt_id
 
 from perdure.core import renames
 from perdure.core.codec.digest import digest
 from perdure.engine.langchain.tools import ProtectedNode
-from perdure.engine.pregel.loop_classes import Nested, NestedAsync, NestedSync
+from perdure.engine.pregel.loop_classes import NestedAsync, NestedSync
 from perdure.engine.pregel.reports import CALL_SITE, Answers, chosen_id, current
 from perdure.engine.pregel.saved_answers import Referee
 from perdure.engine.pregel.scopes import Place, Scoped
 
 
-def install() -> None:
-    _hook_loop("AsyncPregelLoop", NestedAsync)
-    _hook_loop("SyncPregelLoop", NestedSync)
-    _hook_task_runner("arun_with_retry")
-    _hook_task_runner("run_with_retry")
-    _hook_scratchpad()
-    _hook_checkpoint_ids()
+def async_loop(stock: Any) -> Any:
+    """Patch `AsyncPregelLoop`, so that a graph invoked inside a task runs on Perdure's subclass."""
+    return lambda *args, **options: (NestedAsync if current.get(None) else stock)(*args, **options)
 
 
-def _hook_loop(name: str, nested: type[Nested]) -> None:
-    stock = getattr(main, name)
+def sync_loop(stock: Any) -> Any:
+    """Patch `SyncPregelLoop`, so that a graph invoked inside a task runs on Perdure's subclass."""
+    return lambda *args, **options: (NestedSync if current.get(None) else stock)(*args, **options)
 
-    def make(*args: Any, **options: Any) -> Any:
-        return (stock if current.get(None) is None else nested)(*args, **options)
 
-    setattr(main, name, make)
+def task_runner(stock: Any) -> Any:
+    """Patch a function that runs a task with its retries, so that each try has a scope."""
+    return lambda task, *args, **options: stock(_scoped(task), *args, **options)
+
+
+def checkpoint_id(stock: Any) -> Any:
+    """Patch `uuid6`, so that a replay's subgraphs get the recorded ids, from which tasks' ids follow."""
+    return lambda **options: chosen_id.get() or stock(**options)
 
 
 def _scoped(task: Any) -> Any:
@@ -60,24 +61,10 @@ def _scoped(task: Any) -> Any:
     return dataclasses.replace(task, proc=Scoped(body, report.effects, task.id, name, place))
 
 
-def _hook_task_runner(name: str) -> None:
-    stock = getattr(_runner, name)
-    setattr(_runner, name, lambda task, *args, **options: stock(_scoped(task), *args, **options))
+def scratchpad(stock: Any) -> Any:
+    """Patch `_scratchpad`, so that each saved answer goes only to the interrupt that it names."""
 
-
-def _hook_checkpoint_ids() -> None:
-    """A replay gives a subgraph's checkpoints their recorded ids, from which its tasks' ids follow."""
-    module: Any = _checkpoint
-    stock = module.uuid6
-    module.uuid6 = lambda **options: chosen_id.get() or stock(**options)
-
-
-def _hook_scratchpad() -> None:
-    stock = _algo._scratchpad
-
-    def scratchpad(
-        parent: Any, writes: Any, task_id: str, ns: str, resume_map: Any, step: int, stop: int
-    ) -> Any:
+    def make(parent: Any, writes: Any, task_id: str, ns: str, resume_map: Any, step: int, stop: int) -> Any:
         is_ours = isinstance(resume_map, Answers)
         # LangGraph also takes an answer to a task's first interrupt as one to any later interrupt.
         pad = stock(parent, writes, task_id, ns, None if is_ours else resume_map, step, stop)
@@ -89,7 +76,7 @@ def _hook_scratchpad() -> None:
         report = current.get(None)
         return _refereed(pad, ns, report.referee) if report and report.referee.is_needed else pad
 
-    _algo._scratchpad = scratchpad  # type: ignore[assignment]
+    return make
 
 
 def _refereed(pad: Any, ns: str, referee: Referee) -> Any:

@@ -16,7 +16,7 @@ from pydantic import BaseModel, ValidationError
 from perdure.core.errors import Refused
 from perdure.core.text import brief
 from perdure.core.types.shape import JsonKind, Shape, kind_of_type, misfit
-from perdure.engine.pregel import coerce_context, empty_channel
+from perdure.engine.pregel.helpers import coerce_context, empty_channel
 
 Graph = Pregel[Any, Any, Any, Any]
 

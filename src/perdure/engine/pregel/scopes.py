@@ -6,17 +6,15 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from langchain_core.runnables import Runnable, RunnableConfig
-from langchain_core.tracers.context import register_configure_hook
 from langgraph.constants import START
 from langgraph.errors import GraphBubbleUp, GraphInterrupt, ParentCommand
 
 from perdure.core.task_exits import AwaitAnswer, Backoff, TaskExit
 from perdure.core.text import brief
 from perdure.core.tracing import span
-from perdure.engine.langchain.tokens import hearing_models, listener
-from perdure.engine.langchain.usage import watcher, watching_models
+from perdure.engine.langchain import tokens, usage
 from perdure.storage.tables import events
-from perdure.tasks.context import Attempt, Here, Scope, being, follow_into_threads
+from perdure.tasks.context import Attempt, Here, Scope, being
 from perdure.tasks.crash_points import Point
 from perdure.tasks.meter import RUNNING_COSTS
 
@@ -127,7 +125,7 @@ class Scoped(Runnable[Any, Any]):
         scope = Scope(attempt, place.id, self._node, place.parent, effects.halts, effects.in_flight)
         scope.task, effects.latest[self._task_id] = self._task_id, scope
         try:
-            with being(Here(scope)), watching_models(), hearing_models(), ExitStack() as clocks:
+            with being(Here(scope)), _model_handlers(), ExitStack() as clocks:
                 for payer in set(scope.payers).difference(place.parent.payers if place.parent else ()):
                     clocks.enter_context(attempt.meter.clock(payer))
                 yield scope
@@ -166,7 +164,13 @@ def _ending(stop: BaseException) -> dict[str, str]:
     return {"outcome": "stopped"}
 
 
-follow_into_threads()
-# The watcher may raise, and LangChain would then leave the handlers after it unawaited.
-register_configure_hook(listener, inheritable=True)
-register_configure_hook(watcher, inheritable=True)
+@contextmanager
+def _model_handlers() -> Iterator[None]:
+    """Give the block's model calls Perdure's two callback handlers. A nested task shares its parent's."""
+    tokens_before = tokens.handler.set(tokens.handler.get() or tokens.TokenHandler())
+    usage_before = usage.handler.set(usage.handler.get() or usage.UsageHandler())
+    try:
+        yield
+    finally:
+        usage.handler.reset(usage_before)
+        tokens.handler.reset(tokens_before)

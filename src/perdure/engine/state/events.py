@@ -6,7 +6,7 @@ from typing import Any
 
 from perdure.core.state_changes import FieldChange, between
 from perdure.core.text import jsonable, to_json
-from perdure.engine.pregel import Loop
+from perdure.engine.pregel.loop import Loop
 from perdure.storage.langgraph.checkpoints import Change
 from perdure.storage.tables import events, snapshots
 from perdure.tasks.context import Attempt

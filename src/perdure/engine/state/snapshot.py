@@ -8,8 +8,8 @@ from langgraph.checkpoint.base import CheckpointTuple
 
 from perdure.core.messages import Work
 from perdure.core.validation import Options
-from perdure.engine import pregel
 from perdure.engine.loader import credentials
+from perdure.engine.pregel.loop_classes import turn_of
 from perdure.engine.state.updates import Updates
 from perdure.storage.database import Session
 from perdure.storage.langgraph.checkpoints import Checkpoints
@@ -42,7 +42,7 @@ def load(session: Session, attempt: Attempt) -> Loaded:
     thread, checkpoints = attempt.thread, Checkpoints(attempt.database)
     options = credentials.in_config(run_table.read_options(session, thread.id), attempt.rules.credentials)
     saved = checkpoints.load(session, {"configurable": {"thread_id": thread.id}})
-    if saved is None or pregel.turn_of(saved) < thread.run.number:
+    if saved is None or turn_of(saved) < thread.run.number:
         input, updates = (
             run_table.read_input(session, thread.id, thread.run.number),
             Updates.read(session, thread.id, ""),

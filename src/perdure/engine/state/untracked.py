@@ -10,7 +10,9 @@ from typing import Any
 from perdure.core.codec.encoding import encode
 from perdure.core.errors import BadValue
 from perdure.core.validation import can_store
-from perdure.engine.pregel import Entry, Loop, Writes, untracked_fields
+from perdure.engine.pregel.helpers import untracked_fields
+from perdure.engine.pregel.loop import Entry, Loop
+from perdure.engine.pregel.reports import Writes
 from perdure.storage.database import Database
 from perdure.storage.tables import untracked
 

@@ -7,8 +7,9 @@ from pydantic import BaseModel
 
 from perdure.core.errors import Refused
 from perdure.core.types.shape import kind_of
-from perdure.engine.pregel import Edit, Loop
 from perdure.engine.pregel.inputs import Graph, describe, kind_of_channel
+from perdure.engine.pregel.loop import Loop
+from perdure.engine.pregel.reports import Edit
 from perdure.storage.database import Session
 from perdure.storage.langgraph.checkpoints import Change, Checkpoints, require_storable
 from perdure.storage.tables import interrupts

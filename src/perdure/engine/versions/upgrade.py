@@ -13,9 +13,10 @@ from perdure.core.types.graph_version import GraphVersion
 from perdure.core.types.migration import Finding, Migration
 from perdure.core.types.status import State
 from perdure.core.types.thread import GraphCode, ThreadRecord
-from perdure.engine import pregel
+from perdure.engine.pregel.edits import rewritten
 from perdure.engine.pregel.fit import REMEDY, Fit, Fitting
 from perdure.engine.pregel.inputs import Graph, describe
+from perdure.engine.pregel.loop_classes import mark_edited, turn_of
 from perdure.storage.database import Database, Session
 from perdure.storage.langgraph.checkpoints import Checkpoints, require_storable
 from perdure.storage.tables import interrupts, journal, threads, versions
@@ -36,7 +37,7 @@ def adopt(
             old = (
                 versions.load(session, thread.code.version) or new
             )  # a fork's checkpoint may be of any version
-            moves_on = pregel.turn_of(saved) < thread.run.number
+            moves_on = turn_of(saved) < thread.run.number
             fit = Fitting(old, new, thread.code.renames).of_thread(session, saver, saved, moves_on=moves_on)
             if fit.breaks:
                 raise Blocked(fit.breaks[0], REMEDY)
@@ -112,7 +113,7 @@ class Upgrade:
         )
 
     def _fit(self, old: GraphVersion, saved: CheckpointTuple, history: Any) -> Fit:
-        fitting, moves_on = Fitting(old, self.new, history), pregel.turn_of(saved) < self.thread.run.number
+        fitting, moves_on = Fitting(old, self.new, history), turn_of(saved) < self.thread.run.number
         return self.database.read_sync(
             lambda session: fitting.of_thread(session, Checkpoints(self.database), saved, moves_on=moves_on)
         )
@@ -148,7 +149,7 @@ class Upgrade:
 
         saver = Checkpoints(self.database)
         return saved._replace(
-            checkpoint=pregel.rewritten(self.graph, saver, saved, old.fields, self.new.fields, checked)
+            checkpoint=rewritten(self.graph, saver, saved, old.fields, self.new.fields, checked)
         )
 
     def _commit(
@@ -180,7 +181,7 @@ class Upgrade:
                 changed = {name: version for name, version in newer.items() if before.get(name) != version}
                 parent = saved.parent_config or {"configurable": {"thread_id": thread.id}}
                 metadata = saved.metadata.copy()
-                pregel.mark_edited(metadata, changed.keys() | (before.keys() - newer.keys()))
+                mark_edited(metadata, changed.keys() | (before.keys() - newer.keys()))
                 saver.put(parent, after.checkpoint, metadata, changed)
             if migration.answers != "compare":
                 interrupts.stamp(

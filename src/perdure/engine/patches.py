@@ -1,0 +1,117 @@
+"""Every change that Perdure makes to other libraries. Importing makes none of them: `install` does.
+
+Outside a Perdure task, each replacement hands straight over to the stock function.
+"""
+
+import functools
+import inspect
+import pkgutil
+import threading
+from collections.abc import Callable
+from contextvars import ContextVar
+from types import FunctionType
+from typing import Any, NamedTuple
+
+from langchain_core.tracers.context import register_configure_hook
+
+from perdure.engine.langchain import tokens, tools, usage
+from perdure.engine.pregel import hooks
+from perdure.tasks import context
+
+
+class Patch(NamedTuple):
+    """One reliance on another library. `guard` is the test in `tests/compat` that fails if it moves."""
+
+    target: str
+    reason: str
+    guard: str
+    change: Callable[[Any], Any] | ContextVar[Any] | None
+    """Makes the replacement from the stock function; or holds a callback handler; or nothing is installed."""
+
+
+_CALLED = "test_the_hooked_names_are_the_ones_langgraph_calls"
+_APPLIED = "test_objects_made_before_install_get_the_patches"
+_FRAME = "test_interrupt_counts_itself_with_its_question_in_a_variable_called_value"
+_PREGEL, _TOOL = "langgraph.pregel", "langchain_core.tools:BaseTool"
+_HANDLERS = "langchain_core.tracers.context:register_configure_hook"
+
+PATCHES = (
+    Patch(f"{_PREGEL}.main:AsyncPregelLoop", "Subgraphs go on after a crash", _CALLED, hooks.async_loop),
+    Patch(f"{_PREGEL}.main:SyncPregelLoop", "Sync subgraphs go on after a crash", _CALLED, hooks.sync_loop),
+    Patch(f"{_PREGEL}._runner:arun_with_retry", "Each task gets a scope", _CALLED, hooks.task_runner),
+    Patch(f"{_PREGEL}._runner:run_with_retry", "Each sync task gets a scope", _CALLED, hooks.task_runner),
+    Patch(f"{_PREGEL}._algo:_scratchpad", "An answer fits only its own interrupt", _CALLED, hooks.scratchpad),
+    Patch(f"{_PREGEL}._checkpoint:uuid6", "A replay reuses the recorded ids", _CALLED, hooks.checkpoint_id),
+    Patch(f"{_TOOL}.run", "A protected tool runs as an effect", _APPLIED, tools.protected_run),
+    Patch(f"{_TOOL}.arun", "A protected async tool runs as an effect", _APPLIED, tools.protected_arun),
+    Patch(
+        "langchain_core.language_models:BaseChatModel._should_stream",
+        'Models stream inside a task, as they do under the stream mode "messages"',
+        _APPLIED,
+        tokens.should_stream,
+    ),
+    Patch(
+        "threading:Thread.start", "Effects in a node's threads are recorded", _APPLIED, context.thread_start
+    ),
+    Patch(
+        "concurrent.futures:ThreadPoolExecutor.submit",
+        "Effects in a node's thread pools are recorded",
+        _APPLIED,
+        context.pool_submit,
+    ),
+    Patch(_HANDLERS, "Models' tokens reach the event log", _APPLIED, tokens.handler),
+    # This one is last because it may raise, and LangChain would leave the handlers after it unawaited.
+    Patch(_HANDLERS, "Models' usage counts against budgets", _APPLIED, usage.handler),
+    Patch(
+        "langgraph.checkpoint.base.id:_last_v6_timestamp",
+        "`loop_classes` raises it, so that checkpoint ids stay in order when workers' clocks differ",
+        _CALLED,
+        None,
+    ),
+    Patch("langgraph.types:interrupt", "`hooks` reads the question from its caller's frame", _FRAME, None),
+)
+
+_lock, _installed = threading.Lock(), set[Patch]()
+
+
+def install() -> None:
+    """Apply the patches. Call it before running any task, from any thread and as often as you like."""
+    with _lock:
+        for patch in PATCHES:
+            if patch in _installed or patch.change is None:
+                continue
+            if isinstance(patch.change, ContextVar):
+                register_configure_hook(patch.change, inheritable=True)
+            else:
+                _replace(patch.target, patch.change)
+            _installed.add(patch)
+
+
+def _replace(target: str, wrap: Callable[[Any], Any]) -> None:
+    """Replace a module's attribute, or a method's body.
+
+    A user's module is imported first, and may have kept a bound method, as in `Tool(func=search.run)`.
+    That holds the stock function itself, so the function is changed in place.
+    """
+    module, _, path = target.partition(":")
+    class_name, _, name = path.rpartition(".")
+    owner = pkgutil.resolve_name(f"{module}:{class_name}")
+    method = inspect.unwrap(getattr(owner, name))
+    if not class_name or type(method) is not FunctionType or method.__closure__:
+        setattr(owner, name, wrap(getattr(owner, name)))
+        return
+    stock = FunctionType(method.__code__, method.__globals__, argdefs=method.__defaults__)
+    stock.__kwdefaults__, stock.__annotations__ = method.__kwdefaults__, method.__annotations__
+    # In this order, because another thread may call it meanwhile.
+    method.__kwdefaults__ = {**(stock.__kwdefaults__ or {}), "_perdure_patch": wrap(stock)}
+    method.__code__ = (_aforward if inspect.iscoroutinefunction(stock) else _forward).__code__
+    method.__defaults__ = None
+    functools.update_wrapper(method, stock, assigned=())  # LangChain reads its signature
+
+
+def _forward(*args: Any, _perdure_patch: Any, **kwargs: Any) -> Any:
+    return _perdure_patch(*args, **kwargs)
+
+
+async def _aforward(*args: Any, _perdure_patch: Any, **kwargs: Any) -> Any:
+    return await _perdure_patch(*args, **kwargs)
