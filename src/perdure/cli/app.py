@@ -1,15 +1,18 @@
 """The `perdure` command itself. `commands` has what it can do."""
 
-from collections.abc import Callable, Coroutine
+import inspect
+from collections.abc import Awaitable, Callable
 from importlib.metadata import version
 from typing import Annotated, Any
 
 import typer
 
+from perdure.cli.arguments import AsJson
 from perdure.cli.output.screen import Screen
-from perdure.cli.process import execute
+from perdure.cli.process import Exit, execute
 
-_Command = Callable[[Screen], Coroutine[Any, Any, int]]
+_Command = Callable[..., Awaitable[Exit | None]]
+_AS_JSON = inspect.Parameter("as_json", inspect.Parameter.KEYWORD_ONLY, default=False, annotation=AsJson)
 
 app = typer.Typer(
     no_args_is_help=True,
@@ -36,18 +39,37 @@ def perdure(
     """Run unmodified LangGraph graphs durably on Temporal."""
 
 
-def go(as_json: bool, command: _Command) -> None:
-    _execute(Screen(as_json), command, is_worker=False)
+def command(
+    name: str | None = None,
+    *,
+    screen: Callable[[dict[str, Any]], Screen] = lambda flags: Screen(flags["as_json"]),
+    json_flag: bool = True,
+    is_server: bool = False,
+    **options: Any,
+) -> Callable[[_Command], _Command]:
+    """Register an async function as a command. It takes an `Invocation`, and then its flags.
 
+    Its docstring is its help, and it returns its exit code, or None for 0. `screen` chooses the output
+    from the flags, `json_flag` adds --json to them, and `options` go to Typer.
+    """
 
-def stay_up(logs_json: bool, command: _Command) -> None:
-    if logs_json:
-        from perdure.cli.output.logs import JsonLog
-    _execute(JsonLog() if logs_json else Screen(), command, is_worker=True)
+    def register(work: _Command) -> _Command:
+        def call(**flags: Any) -> None:
+            from perdure.cli.invocation import Invocation
 
+            cli = Invocation(screen(flags))
+            flags.pop("as_json", None)
 
-def _execute(screen: Screen, command: _Command, *, is_worker: bool) -> None:
-    async def begin() -> int:
-        return await command(screen)
+            async def run() -> Exit:
+                async with cli:
+                    code = await work(cli, **flags)
+                return code or Exit.DONE
 
-    execute(screen, begin, is_worker=is_worker)
+            execute(cli.screen, run(), is_server=is_server)
+
+        _, *parameters = inspect.signature(work).parameters.values()
+        call.__signature__ = inspect.Signature([*parameters, _AS_JSON] if json_flag else parameters)  # type: ignore[attr-defined]
+        app.command(name or work.__name__, help=inspect.getdoc(work), **options)(call)
+        return work
+
+    return register

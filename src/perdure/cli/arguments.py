@@ -1,7 +1,9 @@
 """The options that commands share, and reading JSON from them."""
 
+import getpass
 import os
 import sys
+from contextlib import suppress
 from typing import Annotated, Any
 
 import typer
@@ -11,6 +13,17 @@ from perdure.core.text import brief, parse_json
 from perdure.core.validation import MAX_VALUE_BYTES, too_large
 
 _SOURCES = "JSON, @FILE, or - for standard input."
+
+
+def login_name() -> str | None:
+    with suppress(KeyError, OSError):
+        return getpass.getuser()
+    return None
+
+
+def _or_login_name(given: str | None) -> str | None:
+    return given or login_name()
+
 
 ThreadId = Annotated[str, typer.Argument(metavar="ID", help="The thread's id.", show_default=False)]
 NewId = Annotated[
@@ -27,7 +40,7 @@ Config = Annotated[
         "--config", metavar="JSON", help="configurable, metadata, tags, recursion_limit and so on, likewise."
     ),
 ]
-Budgeted = Annotated[
+Budget = Annotated[
     str | None,
     typer.Option("--budget", metavar="JSON", help="Limits on steps, seconds, tokens, cost and effects."),
 ]
@@ -35,10 +48,11 @@ Deadline = Annotated[
     str | None,
     typer.Option("--deadline", metavar="TIME", help="Fail if not finished by then: 2h, 3d or a date."),
 ]
-Timed = Annotated[
+Timers = Annotated[
     str | None,
     typer.Option("--timers", metavar="JSON", help="Reminders, escalation and expiry of its questions."),
 ]
+Values = Annotated[str | None, typer.Option(metavar="JSON", help="State fields, for their reducers.")]
 Reason = Annotated[str | None, typer.Option("--reason", metavar="TEXT", help="For the status and the audit.")]
 Message = Annotated[
     str | None,
@@ -49,7 +63,10 @@ Value = Annotated[
     str, typer.Option("--value", metavar="JSON", help=f"The answer: {_SOURCES}", show_default=False)
 ]
 By = Annotated[
-    str | None, typer.Option("--by", metavar="NAME", help="Who you are. Default: your login name.")
+    str | None,
+    typer.Option(
+        "--by", metavar="NAME", callback=_or_login_name, help="Who you are. Default: your login name."
+    ),
 ]
 Roles = Annotated[list[str] | None, typer.Option("--role", metavar="ROLE", help="A role that you decide in.")]
 InterruptId = Annotated[str, typer.Argument(help="From `perdure status ID`.", show_default=False)]

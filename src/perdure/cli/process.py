@@ -4,16 +4,18 @@ import asyncio
 import os
 import signal
 import sys
-from collections.abc import Callable, Coroutine
+from collections.abc import Awaitable, Coroutine
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext, redirect_stdout, suppress
 from enum import IntEnum
-from typing import Any, NoReturn
+from typing import Any, NoReturn, TypeVar
 
 from perdure.cli.output.screen import Screen
 from perdure.core import tracing
 from perdure.core.errors import PerdureError
 from perdure.core.types.status import State
+
+T = TypeVar("T")
 
 SYNC_NODE_THREADS = 256
 """asyncio's own default would run only a handful of sync nodes at a time."""
@@ -32,15 +34,13 @@ class Exit(IntEnum):
         return cls.DONE if state in (State.COMPLETED, State.RUNNING) else cls.STOPPED
 
 
-def execute(
-    screen: Screen, command: Callable[[], Coroutine[Any, Any, int]], *, is_worker: bool = False
-) -> NoReturn:
+def execute(screen: Screen, command: Coroutine[Any, Any, Exit], *, is_server: bool) -> NoReturn:
     """The first SIGINT or SIGTERM cancels the command, and a second ends the process at once."""
-    screen.show_logs(of_temporal=is_worker)
+    screen.show_logs(of_temporal=is_server)
     loop = asyncio.new_event_loop()
     asyncio.set_event_loop(loop)
     loop.set_default_executor(ThreadPoolExecutor(SYNC_NODE_THREADS, "perdure-node"))
-    task = loop.create_task(command())
+    task = loop.create_task(command)
     signals: list[int] = []
 
     def on_signal(number: int, frame: object) -> None:
@@ -61,9 +61,22 @@ def execute(
         sys.stdout.flush()
         tracing.flush()
         # A cancelled sync node's thread cannot be stopped, and must not run on beside its successor.
-        os._exit(0 if is_worker else 128 + signals[0])
+        os._exit(0 if is_server else 128 + signals[0])
     try:
         sys.exit(task.result())
     except PerdureError as error:
         screen.error(str(error))
         sys.exit(Exit.REFUSED)
+
+
+async def unless_broken(worker: asyncio.Future[None] | None, wanted: Awaitable[T]) -> T:
+    """Await `wanted`, but raise the worker's error if that future fails first."""
+    task = asyncio.ensure_future(wanted)
+    try:
+        watched: list[asyncio.Future[Any]] = [task, worker] if worker else [task]
+        await asyncio.wait(watched, return_when=asyncio.FIRST_COMPLETED)
+        if worker and worker.done():
+            worker.result()
+        return await task
+    finally:
+        task.cancel()

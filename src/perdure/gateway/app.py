@@ -14,17 +14,17 @@ from starlette.middleware.cors import CORSMiddleware
 from starlette.responses import FileResponse
 from starlette.staticfiles import StaticFiles
 
-from perdure.client import Client
+from perdure.client import Client, backend_of
 from perdure.core.errors import PerdureError, Refused
 from perdure.core.settings import Settings, load_settings
 from perdure.gateway.agui import route
 from perdure.gateway.auth.callers import Authenticate
 from perdure.gateway.auth.guard import CONSOLE_FILES, Guard
-from perdure.gateway.auth.sign_in import Doorkeeper
+from perdure.gateway.auth.sign_in import Authenticator
 from perdure.gateway.context import Connection
 from perdure.gateway.options import Options, checked_origin, read_options
 from perdure.gateway.replies import failure
-from perdure.gateway.rest import answers, health, lists, metrics, reads, requests
+from perdure.gateway.rest import answers, health, lists, reads, requests
 from perdure.gateway.rest.bodies import Problem
 
 _CONSOLE = Path(__file__).parent / "console"
@@ -41,26 +41,21 @@ def create_app(
 
     The keywords take the place of those in perdure.toml. Raises `Refused` if nobody could sign in.
     """
-    settings = client._backend.settings if client else load_settings()
+    settings = backend_of(client).settings if client else load_settings()
     options = read_options(settings)
     try:
         allowed = options.origins if origins is None else [checked_origin(each) for each in origins]
     except ValueError as error:
         raise Refused(f"The origins are not valid: {error}.") from None
-    options = dataclasses.replace(
-        options,
-        authenticate=authenticate or options.authenticate,
-        origins=allowed,
-        cancel_on_disconnect=options.cancel_on_disconnect
-        if cancel_on_disconnect is None
-        else cancel_on_disconnect,
-    )
+    options = dataclasses.replace(options, authenticate=authenticate or options.authenticate, origins=allowed)
+    if cancel_on_disconnect is not None:
+        options = dataclasses.replace(options, cancel_on_disconnect=cancel_on_disconnect)
     return assemble(settings, options, client)
 
 
 def assemble(settings: Settings, options: Options, client: Client | None) -> FastAPI:
     options.require_credentials()
-    connection, doorkeeper = Connection(settings, client), Doorkeeper(options)
+    connection, authenticator = Connection(settings, client), Authenticator(options)
 
     @asynccontextmanager
     async def lifespan(app: FastAPI) -> AsyncIterator[None]:
@@ -78,7 +73,7 @@ def assemble(settings: Settings, options: Options, client: Client | None) -> Fas
         redirect_slashes=False,
         generate_unique_id_function=lambda each: each.name,
     )
-    app.state.connection, app.state.doorkeeper, app.state.options = connection, doorkeeper, options
+    app.state.connection, app.state.authenticator, app.state.options = connection, authenticator, options
     for error in (PerdureError, HTTPException, RequestValidationError, RecursionError):
         app.add_exception_handler(error, failure)
 
@@ -90,13 +85,13 @@ def assemble(settings: Settings, options: Options, client: Client | None) -> Fas
     for module in (lists, reads, answers, requests):
         closed.include_router(module.router, prefix="/api")
     closed.include_router(route.router)
-    closed.include_router(metrics.router)
+    closed.include_router(health.closed_router)
     app.include_router(closed)
     app.include_router(health.router)
     app.add_route("/", lambda request: FileResponse(_CONSOLE / "index.html"), include_in_schema=False)
     app.mount(CONSOLE_FILES.rstrip("/"), StaticFiles(directory=_CONSOLE))
 
-    app.add_middleware(Guard, options=options, doorkeeper=doorkeeper)
+    app.add_middleware(Guard, options=options, authenticator=authenticator)
     if options.origins:
         app.add_middleware(
             CORSMiddleware,

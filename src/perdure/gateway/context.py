@@ -7,16 +7,15 @@ from urllib.parse import unquote
 
 from fastapi import Depends, HTTPException, Path, Request
 
-from perdure.client import Client, Thread
+from perdure.client import Client, Thread, backend_of, untyped_client
+from perdure.control import reads
 from perdure.control.backend import Backend
 from perdure.core.errors import Unknown
 from perdure.core.settings import Settings
 from perdure.core.types.thread import ThreadRecord
-from perdure.core.validation import StartRequest as Start
-from perdure.core.validation import checked_name
+from perdure.core.validation import StartRequest, checked_name
 from perdure.gateway.auth import callers
 from perdure.gateway.auth.callers import Caller
-from perdure.storage.tables import threads
 from perdure.temporal.connection import configured_target
 
 IDENTITY = "langgraph_auth_user_id"
@@ -28,12 +27,12 @@ class Connection:
 
     def __init__(self, settings: Settings, given: Client | None) -> None:
         self._settings, self._is_own, self._opening = settings, given is None, asyncio.Lock()
-        self._client = given and Client(given._backend, _typed=False)
+        self._client = given and untyped_client(backend_of(given))
 
     async def client(self) -> Client:
         async with self._opening:
             if self._client is None:
-                self._client = Client(await Backend.open(self._settings, configured_target()), _typed=False)
+                self._client = untyped_client(await Backend.open(self._settings, configured_target()))
         return self._client
 
     async def close(self) -> None:
@@ -43,74 +42,73 @@ class Connection:
 
 
 @dataclass(frozen=True)
-class Visitor:
+class Access:
     client: Client
     caller: Caller
 
+    @property
+    def backend(self) -> Backend:
+        return backend_of(self.client)
+
     async def find(self, thread_id: str) -> ThreadRecord | None:
-        checked_name("thread id", thread_id)
-        return await self.client._database.read(lambda session: threads.find(session, thread_id))
+        return await reads.find(self.backend, checked_name("thread id", thread_id))
 
     def require_operator(self, to_do: str = "do that") -> None:
         if not callers.is_operator(self.caller):
             raise HTTPException(403, f"Only the role {callers.OPERATOR!r} may {to_do}.")
 
-    def reach(self, thread_id: str, record: ThreadRecord | None) -> "Reached":
+    def on_thread(self, thread_id: str, record: ThreadRecord | None) -> "ThreadAccess":
         if record is None or not callers.may_read(self.caller, record):
             raise Unknown(f"There is no thread {thread_id!r}, or it is not yours.")
-        return Reached(self.client, self.caller, record, self.client.thread(thread_id))
+        return ThreadAccess(self.client, self.caller, record, self.client.thread(thread_id))
 
     def config_for(self, thread_id: str, given: dict[str, Any] | None) -> dict[str, Any]:
         """With the caller's name in place of any identity that `given` claims."""
-        config = Start(thread_id, "graph", {}, None, given).options.config
+        config = StartRequest(thread_id, "graph", {}, None, given).options.config
         kept = {k: v for k, v in config["configurable"].items() if not k.startswith("langgraph_auth")}
         return {**config, "configurable": {**kept, IDENTITY: self.caller.name}}
 
 
 @dataclass(frozen=True)
-class Reached(Visitor):
+class ThreadAccess(Access):
     record: ThreadRecord
     thread: Thread
 
-    def require_steering(self) -> None:
-        if not callers.may_steer(self.caller, self.record):
+    def require_owner(self) -> None:
+        if not callers.may_change(self.caller, self.record):
             raise HTTPException(403, "Only the thread's owner or an operator may do that.")
 
 
-def in_path(segment: str) -> str:
-    return unquote(segment)
+async def _access(request: Request) -> Access:
+    return Access(await request.app.state.connection.client(), request.user)
 
 
-async def _visitor(request: Request) -> Visitor:
-    return Visitor(await request.app.state.connection.client(), request.user)
-
-
-Anyone = Annotated[Visitor, Depends(_visitor)]
+Anyone = Annotated[Access, Depends(_access)]
 ThreadId = Annotated[str, Path(description="The thread's id, percent-encoded.")]
 
 
-async def _operator(visitor: Anyone) -> Visitor:
-    visitor.require_operator()
-    return visitor
+async def _operator(access: Anyone) -> Access:
+    access.require_operator()
+    return access
 
 
-async def _readable(visitor: Anyone, id: ThreadId) -> Reached:
-    return visitor.reach(in_path(id), await visitor.find(in_path(id)))
+async def _readable(access: Anyone, id: ThreadId) -> ThreadAccess:
+    return access.on_thread(unquote(id), await access.find(unquote(id)))
 
 
-Readable = Annotated[Reached, Depends(_readable)]
+Readable = Annotated[ThreadAccess, Depends(_readable)]
 
 
-async def _steerable(reached: Readable) -> Reached:
-    reached.require_steering()
-    return reached
+async def _changeable(at: Readable) -> ThreadAccess:
+    at.require_owner()
+    return at
 
 
-async def _operable(reached: Readable) -> Reached:
-    reached.require_operator()
-    return reached
+async def _operable(at: Readable) -> ThreadAccess:
+    at.require_operator()
+    return at
 
 
-Operator = Annotated[Visitor, Depends(_operator)]
-Steerable = Annotated[Reached, Depends(_steerable)]
-Operable = Annotated[Reached, Depends(_operable)]
+Operator = Annotated[Access, Depends(_operator)]
+Changeable = Annotated[ThreadAccess, Depends(_changeable)]
+Operable = Annotated[ThreadAccess, Depends(_operable)]

@@ -126,12 +126,5 @@ def read_options(settings: Settings, file: Path | None = None) -> Options:
     function = load_reference(table.authenticate, file.parent) if file and table.authenticate else None
     if table.authenticate and not callable(function):
         raise Refused(f"{table.authenticate} in perdure.toml is not a function.")
-    return Options(
-        tokens,
-        short,
-        table.oidc,
-        function,
-        table.origins,
-        table.cancel_on_disconnect,
-        table.max_body_mib * 2**20,
-    )
+    max_body = table.max_body_mib * 2**20
+    return Options(tokens, short, table.oidc, function, table.origins, table.cancel_on_disconnect, max_body)

@@ -18,6 +18,7 @@ from perdure.core.text import brief, to_json
 
 logger = logging.getLogger("perdure")
 
+EVENT_STREAM: dict[int | str, dict[str, Any]] = {200: {"content": {"text/event-stream": {}}}}
 RECHECK_SECONDS = 30
 """How often an open stream's credentials are checked again."""
 SEND_SECONDS = 60
@@ -34,20 +35,20 @@ def failure(request: Request | None, error: Exception) -> Response:
         case HTTPException():
             return reply({"detail": error.detail}, error.status_code, error.headers)
         case RequestValidationError():
-            status, told = 422, " ".join(map(_problem, list(error.errors())[:5]))
+            status, detail = 422, " ".join(map(_problem, list(error.errors())[:5]))
         case RecursionError():
-            status, told = 422, "The request is nested too deeply."
+            status, detail = 422, "The request is nested too deeply."
         case Unavailable():  # the message may name hosts and paths
             logger.warning("%s", error)
-            told = "Temporal, the database, a worker or sign-in is not answering. Try again."
+            detail = "Temporal, the database, a worker or sign-in is not answering. Try again."
             is_operator = request is not None and "operator" in getattr(
                 request.scope.get("user"), "roles", ()
             )
-            return reply({"detail": str(error) if is_operator else told}, 503, {"Retry-After": "2"})
+            return reply({"detail": str(error) if is_operator else detail}, 503, {"Retry-After": "2"})
         case _:
             status = 404 if isinstance(error, Unknown) else 422 if isinstance(error, Invalid) else 409
-            told = str(error)
-    return reply({"detail": told}, status)
+            detail = str(error)
+    return reply({"detail": detail}, status)
 
 
 def _problem(problem: Mapping[str, Any]) -> str:
@@ -75,7 +76,7 @@ def stream(
             async with aclosing(chunks):
                 async for chunk in chunks:
                     if time.monotonic() > checked_at + RECHECK_SECONDS:
-                        if await request.app.state.doorkeeper.identify(request) != request.user:
+                        if await request.app.state.authenticator.identify(request) != request.user:
                             return
                         checked_at = time.monotonic()
                     if chunk:

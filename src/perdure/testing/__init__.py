@@ -3,7 +3,7 @@
     async def test_approval(perdure_harness):
         async with perdure_harness.serve({"ticket": graph}) as client:
             thread = await client.start("ticket", {"title": "VPN down"})
-            [question] = (await thread.wait()).interrupts
+            [interrupt] = (await thread.wait()).interrupts
 
 The fixtures themselves are synchronous, so they suit any async test plugin, or `asyncio.run`.
 They ignore TEMPORAL_* and PERDURE_DATABASE_URL, so that a test never reaches a real deployment.
@@ -76,11 +76,8 @@ class CrashReport:
     def __str__(self) -> str:
         lines = []
         for run in self.runs:
-            found = [
-                f"{what}: {brief(repr(items))}"
-                for what, items in (("twice", run.twice), ("lost", run.lost))
-                if items
-            ]
+            counted = {"twice": run.twice, "lost": run.lost}
+            found = [f"{what}: {brief(repr(items))}" for what, items in counted.items() if items]
             found += [] if run.state is State.COMPLETED else [f"{run.state}: {run.reason}"]
             lines.append(f"{run.point} of {run.name}: {'; '.join(found) or 'ok'}")
         return "\n".join(lines)
@@ -158,40 +155,32 @@ class Harness:
             answer: Gives the answer to a node's `interrupt()`.
             name: The graph's name in perdure.toml.
         """
-        from perdure.testing.crash_test import CrashTest, Saboteur
+        from perdure.testing.crash_test import CrashHook, CrashTest
 
         start = {"graph": name, "input": input, "context": context, "config": config}
         test = CrashTest(start, answer, observe, self.skip if self._clock else None)
 
-        async def run(saboteur: Saboteur) -> Any:
+        async def run(hook: CrashHook) -> Any:
             fresh = copy.copy(self)
             fresh.home, fresh.database_url = self.home / uuid.uuid4().hex, None
             fresh.task_queue = f"{self.task_queue}-{fresh.home.name[:8]}"
             try:
-                async with fresh._serve({name: graph}, crash=saboteur) as client:
-                    return await test.run(client, saboteur)
+                async with fresh._serve({name: graph}, crash=hook) as client:
+                    return await test.run(client, hook)
             finally:
                 await _terminate_leftovers(fresh)
 
-        status, expected = await run(clean := Saboteur())
+        status, expected = await run(clean := CrashHook())
         if status.state is not State.COMPLETED:
             raise Refused(
                 f"The graph does not complete even without a crash. {status.error or status.reason}"
             )
         runs = []
-        for stop in clean.passed:
-            status, done = await run(Saboteur(stop))
+        for crash in clean.passed:
+            status, done = await run(CrashHook(crash))
             twice, lost = list((done - expected).elements()), list((expected - done).elements())
-            runs.append(
-                CrashRun(
-                    point=stop[0].value,
-                    name=stop[1],
-                    twice=twice,
-                    lost=lost,
-                    state=status.state,
-                    reason=status.reason,
-                )
-            )
+            point, at, state, reason = crash[0].value, crash[1], status.state, status.reason
+            runs.append(CrashRun(point=point, name=at, twice=twice, lost=lost, state=state, reason=reason))
         return CrashReport(runs)
 
     def _settings(self) -> "Settings":
@@ -245,7 +234,7 @@ def perdure_harness(perdure_temporal: str, tmp_path: Path) -> Iterator[Harness]:
     """A `Harness` on the dev server. Workflows left open are terminated, which frees their ids."""
     harness = Harness(perdure_temporal, tmp_path / "perdure")
     yield harness
-    _apart(_terminate_leftovers(harness))
+    _run_on_a_thread(_terminate_leftovers(harness))
 
 
 @pytest.fixture
@@ -255,11 +244,11 @@ def perdure_time_skipping(tmp_path: Path) -> Iterator[Harness]:
 
     name = "temporal-test-server"
     program = shutil.which(name) or shutil.which(name, path=sysconfig.get_path("scripts"))
-    clock = _apart(WorkflowEnvironment.start_time_skipping(test_server_existing_path=program))
+    clock = _run_on_a_thread(WorkflowEnvironment.start_time_skipping(test_server_existing_path=program))
     try:
         yield Harness(clock.client.service_client.config.target_host, tmp_path / "perdure", clock)
     finally:
-        _apart(clock.shutdown())
+        _run_on_a_thread(clock.shutdown())
 
 
 async def _terminate_leftovers(harness: Harness) -> None:
@@ -271,9 +260,7 @@ async def _terminate_leftovers(harness: Harness) -> None:
     with suppress(PerdureError):  # the test may have broken its database on purpose
         backend = await Backend.open(harness._settings(), {"target_host": harness.address})
         try:
-            for thread in await backend.database.read(
-                lambda session: threads.newest(session, None, None, None)
-            ):
+            for thread in await backend.database.read(lambda s: threads.newest(s, None, None, None)):
                 if thread.info.task_queue == harness.task_queue:
                     with suppress(RPCError):
                         await (await backend.temporal()).get_workflow_handle(thread.id).terminate()
@@ -281,7 +268,7 @@ async def _terminate_leftovers(harness: Harness) -> None:
             await backend.close()
 
 
-def _apart(coroutine: Any) -> Any:
+def _run_on_a_thread(coroutine: Any) -> Any:
     """Run it on a thread of its own, leaving the test's event loop alone."""
     with ThreadPoolExecutor(1) as executor:
         return executor.submit(asyncio.run, coroutine).result()

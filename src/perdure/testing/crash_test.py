@@ -8,7 +8,7 @@ from collections.abc import Awaitable, Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
-from perdure.client import Client, Thread
+from perdure.client import Client, Thread, backend_of
 from perdure.control.waits import polling
 from perdure.core.errors import Refused
 from perdure.core.task_exits import Abort
@@ -17,22 +17,22 @@ from perdure.core.types.status import Interrupt, State, Status
 from perdure.storage.tables import census
 from perdure.tasks.crash_points import Point
 
-_Stop = tuple[Point, str, int]
+_Crash = tuple[Point, str, int]
 
 
 @dataclass
-class Saboteur:
+class CrashHook:
     """A crash hook that notes each point, and crashes at the one that it is armed for."""
 
-    armed: _Stop | None = None
-    passed: list[_Stop] = field(default_factory=list)
+    armed: _Crash | None = None
+    passed: list[_Crash] = field(default_factory=list)
     _lock: threading.Lock = field(default_factory=threading.Lock)
 
     def __call__(self, point: Point, name: str) -> None:
         with self._lock:
-            stop = point, name, sum(each[:2] == (point, name) for each in self.passed)
-            self.passed.append(stop)
-        if stop == self.armed:
+            crash = point, name, sum(each[:2] == (point, name) for each in self.passed)
+            self.passed.append(crash)
+        if crash == self.armed:
             raise Abort(f"A test crashed this attempt at {point} of {name}.")
 
 
@@ -43,7 +43,7 @@ class CrashTest:
     observe: Callable[[], Iterable[Any]] | None
     skip: Callable[[float], Awaitable[None]] | None
 
-    async def run(self, client: Client, saboteur: Saboteur) -> tuple[Status, Counter[Any]]:
+    async def run(self, client: Client, hook: CrashHook) -> tuple[Status, Counter[Any]]:
         """How the thread ended, and what it did to the world."""
         before = Counter(self.observe()) if self.observe else Counter()
         thread = await client.start(**self.start, id=uuid.uuid4().hex, by="requester")
@@ -51,8 +51,8 @@ class CrashTest:
         if self.observe:
             return status, Counter(self.observe()) - before
         # A second call with the same key is harmless if the service honours it, as the effect declares.
-        calls = Counter(name for point, name, _ in saboteur.passed if point is Point.AFTER_CALL)
-        for name, keys in (await client._database.read(census.idempotent_keys)).items():
+        calls = Counter(name for point, name, _ in hook.passed if point is Point.AFTER_CALL)
+        for name, keys in (await backend_of(client).database.read(census.idempotent_keys)).items():
             calls[name] = min(calls[name], keys)
         return status, calls
 
@@ -63,9 +63,8 @@ class CrashTest:
                 if status.state is not State.RUNNING and (status.interrupts or not status.wakes_at):
                     break
                 if self.skip:
-                    await self.skip(
-                        max(1, status.wakes_at.timestamp() - time.time()) if status.wakes_at else 1
-                    )
+                    asleep_for = status.wakes_at.timestamp() - time.time() if status.wakes_at else 0
+                    await self.skip(max(1, asleep_for))
             if status.state is State.PAUSED:
                 await thread.resume()
             elif status.state is State.WAITING and status.interrupts:
@@ -73,16 +72,15 @@ class CrashTest:
             else:
                 return status
 
-    async def _answer(self, thread: Thread, question: Interrupt) -> None:
-        if question.is_approval:
-            policy = question.value["policy"]
-            for name in (policy["among"] or [f"approver {n}" for n in range(policy["approvers"])])[
-                : policy["approvers"]
-            ]:
-                await thread.approve(question.id, by=name, roles=[policy["role"]] if policy["role"] else [])
+    async def _answer(self, thread: Thread, interrupt: Interrupt) -> None:
+        if interrupt.is_approval:
+            policy = interrupt.value["policy"]
+            names = policy["among"] or [f"approver {n}" for n in range(policy["approvers"])]
+            for name in names[: policy["approvers"]]:
+                await thread.approve(interrupt.id, by=name, roles=[policy["role"]] if policy["role"] else [])
         elif self.answer is None:
             raise Refused(
-                f"The graph asks {brief(repr(question.value))}. Pass `answer`, a function of the interrupt."
+                f"The graph asks {brief(repr(interrupt.value))}. Pass `answer`, a function of the interrupt."
             )
         else:
-            await thread.answer(question.id, self.answer(question))
+            await thread.answer(interrupt.id, self.answer(interrupt))

@@ -1,7 +1,10 @@
-"""The commands and their flags. The work is in `flows`. Help lists them in the order of these imports."""
+"""The commands, each with its flags and its work. Help lists them in the order of these imports.
+
+Help imports all of these modules, so they import Temporal and LangGraph only inside a command.
+"""
 
 from perdure.cli.app import app
 
-from perdure.cli.commands import running, serving, steering, deciding, replaying, upkeep  # isort: skip
+from perdure.cli.commands import threads, demo, servers, requests, effects, history, maintenance  # isort: skip
 
-__all__ = ["app", "deciding", "replaying", "running", "serving", "steering", "upkeep"]
+__all__ = ["app", "demo", "effects", "history", "maintenance", "requests", "servers", "threads"]

@@ -1,14 +1,10 @@
 """`perdure watch`: a thread's event log, on a terminal."""
 
-from contextlib import aclosing
 from typing import Any
 
 from rich.text import Text
 
-from perdure.cli.flows import connect
-from perdure.cli.output.follow import show
 from perdure.cli.output.screen import Screen
-from perdure.cli.process import Exit
 from perdure.core.text import brief, readable
 from perdure.core.types.status import Event
 
@@ -26,20 +22,7 @@ _AGAIN = {
 }
 
 
-async def watch(screen: Screen, thread_id: str, after: int, follow: bool) -> int:
-    async with await connect() as client:
-        thread, lines = client.thread(thread_id), _Lines(screen)
-        async with aclosing(thread.stream(after=after, follow=follow)) as events:
-            async for event in events:
-                (screen.json if screen.as_json else lines.add)(event)
-        status = await thread.status()
-        if not screen.as_json:
-            lines.end()
-            await show(thread, status, screen)
-    return Exit.of(status.state)
-
-
-class _Lines:
+class EventLines:
     def __init__(self, screen: Screen) -> None:
         self._screen = screen
         self._writing: str | None = None
@@ -53,12 +36,11 @@ class _Lines:
                 self._screen.piece(f"{'':9}│ " + (f"{brief(data['name'])} " if "name" in data else ""))
             self._writing = writing
             self._screen.piece((data.get("text") or data.get("arguments", "")).replace("\n", f"\n{'':9}│ "))
-        elif told := _told(event.type, data):
+        elif line := _line_for(event.type, data):
             self.end()
-            mark, text = told
-            self._screen.print(
-                Text.assemble((f"{event.at.astimezone():%H:%M:%S} ", "dim"), mark, f" {brief(text)}")
-            )
+            mark, text = line
+            clock = f"{event.at.astimezone():%H:%M:%S} "
+            self._screen.print(Text.assemble((clock, "dim"), mark, f" {brief(text)}"))
 
     def end(self) -> None:
         if self._writing:
@@ -66,14 +48,12 @@ class _Lines:
         self._writing = None
 
 
-def _told(type: str, data: dict[str, Any]) -> tuple[tuple[str, str], str] | None:
+def _line_for(type: str, data: dict[str, Any]) -> tuple[tuple[str, str], str] | None:
     match type:
         case "step_started" if data["attempt"] > 1:
             why = _AGAIN.get(data["after"], "as its result was not saved")
-            return (
-                "↻",
-                "yellow",
-            ), f"{'/'.join(data['path'])} is running again {why} (attempt {data['attempt']})"
+            node = "/".join(data["path"])
+            return ("↻", "yellow"), f"{node} is running again {why} (attempt {data['attempt']})"
         case "step_started":
             return ("▸", "cyan"), "/".join(data["path"])
         case "step_finished":

@@ -3,7 +3,6 @@
 import json
 import logging
 import sys
-import time
 import traceback
 from datetime import UTC, datetime
 from typing import Any
@@ -27,12 +26,10 @@ class JsonLog(Screen):
         write("error", "perdure", message)
 
     def progress(self, progress: Progress, *, with_thread: bool = False) -> None:
-        key, what = (progress.thread, progress.task), progress.what
+        what = progress.what
         fields: dict[str, Any] = {"thread_id": progress.thread, "node": progress.node, "event": what.value}
-        if what is Happened.STARTED:
-            self._running[key] = progress.node, time.monotonic()
-        elif began := self._running.pop(key, None):
-            fields["seconds"] = round(time.monotonic() - began[1], 4)
+        if progress.seconds is not None:
+            fields["seconds"] = round(progress.seconds, 4)
         if (detail := progress.detail) is not None:
             fields["detail"] = brief(detail if isinstance(detail, str) else readable(detail), 1000)
         write(_LEVELS.get(what, "info"), "perdure", f"{progress.node}: {what.value}", fields)

@@ -1,22 +1,23 @@
 """A thread's effects, audit and budget, on the screen."""
 
 import shlex
+from collections import Counter
 from collections.abc import Sequence
 
 from rich.text import Text
 
-from perdure.cli.output.screen import Screen
-from perdure.core.text import brief, plain, printable, readable
-from perdure.core.types.status import AuditEntry, Effect, Usage
+from perdure.cli.output.screen import Rows, Screen
+from perdure.core.interrupts import InterruptKind
+from perdure.core.text import brief, counted, plain, printable, readable
+from perdure.core.types.migration import Finding
+from perdure.core.types.status import AuditEntry, Effect, Interrupt, Usage
 
 _EFFECT_COLOURS = {"done": "green", "unknown": "yellow", "conflict": "yellow", "sending": "cyan"}
 _EVENT_COLOURS = {"granted": "green", "refused": "red", "rejected": "red", "voided": "yellow"}
+_VERDICT_COLOURS = {"breaks": "red", "refused": "red", "skips": "yellow", "migrated": "green"}
 
 
-def effects(screen: Screen, thread_id: str, effects: Sequence[Effect]) -> None:
-    if screen.as_json:
-        screen.json(effects)
-        return
+def effects(screen: Screen, effects: Sequence[Effect], thread_id: str) -> None:
     if not effects:
         screen.note("This thread has called no declared effect.")
     for each in effects:
@@ -33,9 +34,8 @@ def effects(screen: Screen, thread_id: str, effects: Sequence[Effect]) -> None:
         }
         for name, fact in facts.items():
             if fact:
-                screen.print(
-                    Text.assemble((f"  {name:10} ", "bold red" if name.isupper() else "dim"), printable(fact))
-                )
+                style = "bold red" if name.isupper() else "dim"
+                screen.print(Text.assemble((f"  {name:10} ", style), printable(fact)))
     how_to_resolve(screen, thread_id, effects)
 
 
@@ -47,17 +47,37 @@ def how_to_resolve(screen: Screen, thread_id: str, effects: Sequence[Effect]) ->
             screen.hint("If not, to send it", f"{command} --not-done")
         elif each.state == "conflict":
             screen.hint("To let the earlier call stand for this one", f"{command} --done")
-            screen.hint(
-                "To refuse this one" if each.has_business_key else "To send this one too",
-                f"{command} --not-done",
-            )
+            lead = "To refuse this one" if each.has_business_key else "To send this one too"
+            screen.hint(lead, f"{command} --not-done")
+
+
+def how_to_raise(screen: Screen, thread_id: str, interrupts: Sequence[Interrupt]) -> None:
+    """Print the command that raises each spent budget, once even if it stopped several tasks."""
+    spent = {
+        repr(each.value): each.value
+        for each in interrupts
+        if InterruptKind.of(each.id) is InterruptKind.BUDGET
+    }
+    for each in spent.values():
+        agent = f" --agent {shlex.quote(each['agent'])}" if each["agent"] else ""
+        screen.hint(
+            "Set a new total with", f"perdure budget {shlex.quote(thread_id)}{agent} --{each['kind']} N"
+        )
+
+
+def findings(screen: Screen, found: Sequence[Finding], usual: str, noun: str) -> None:
+    """Print the findings whose verdict is not the `usual` one, and a count of each verdict."""
+    if notable := [each for each in found if each.verdict != usual]:
+        rows: Rows = [
+            [each.thread, Text(each.verdict, _VERDICT_COLOURS[each.verdict]), each.detail] for each in notable
+        ]
+        screen.table(["ID", "VERDICT", "DETAIL"], rows)
+    counts = ", ".join(f"{n} {verdict}" for verdict, n in Counter(each.verdict for each in found).items())
+    screen.say(f"{counted(len(found), noun)}: {counts}." if found else f"There are no {noun}s.")
 
 
 def audit(screen: Screen, trail: Sequence[AuditEntry]) -> None:
-    if screen.as_json:
-        screen.json(trail)
-        return
-    rows: list[list[str | Text]] = [
+    rows: Rows = [
         [
             f"{each.at.astimezone():%Y-%m-%d %H:%M:%S}",
             Text(each.event, _EVENT_COLOURS.get(each.event, "")),
@@ -70,10 +90,7 @@ def audit(screen: Screen, trail: Sequence[AuditEntry]) -> None:
 
 
 def usage(screen: Screen, lines: Sequence[Usage]) -> None:
-    if screen.as_json:
-        screen.json(lines)
-        return
-    rows: list[list[str | Text]] = [
+    rows: Rows = [
         [
             each.agent or "(thread)",
             each.kind,

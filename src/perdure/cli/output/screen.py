@@ -8,7 +8,7 @@ import logging
 import shlex
 import sys
 import time
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -24,10 +24,11 @@ from perdure.core.text import brief, jsonable, printable, readable
 from perdure.core.types.status import Interrupt, State, Status
 from perdure.engine.progress import Happened, Progress
 
+Rows = Sequence[Sequence[str | Text]]
+
 MAX_SHOWN = 20_000
 """Characters of one value on a terminal."""
 
-_COMPENSATED = "Compensated"
 _COLOURS = {
     State.RUNNING: "cyan",
     State.WAITING: "yellow",
@@ -53,7 +54,7 @@ class Screen:
         self._stdout = sys.stdout
         self._out = Console(file=sys.stdout, soft_wrap=True)
         self._err = Console(file=sys.stderr, soft_wrap=True)
-        self._running: dict[tuple[str, str], tuple[str, float]] = {}
+        self._running: dict[tuple[str, str], str] = {}
         self._last_asked: str | None = None
         self._spinner = Spinner("dots", style="cyan")
 
@@ -67,8 +68,8 @@ class Screen:
     def error(self, message: str) -> None:
         self._err.print(Text.assemble(("Error: ", "bold red"), printable(message)))
 
-    def say(self, message: str) -> None:
-        self._out.print(Text(printable(message)))
+    def say(self, message: str, style: str = "") -> None:
+        self._out.print(Text(printable(message), style))
 
     def print(self, text: Text) -> None:
         self._out.print(text)
@@ -79,7 +80,7 @@ class Screen:
         self._stdout.flush()
 
     def heading(self, message: str) -> None:
-        self._out.print(Text(f"\n{printable(message)}", "bold"))
+        self.say(f"\n{message}", "bold")
 
     def prompt(self, message: str) -> None:
         self._out.print(Text(message, "bold"), end="")
@@ -91,14 +92,23 @@ class Screen:
     def json(self, data: Any) -> None:
         print(json.dumps(jsonable(data)), file=self._stdout, flush=True)
 
+    def result(self, data: Any, text: str | Callable[..., None], *more: Any) -> None:
+        """Print `data` with --json. Otherwise say `text`, or call it as `text(screen, data, *more)`."""
+        if self.as_json:
+            self.json(data)
+        elif isinstance(text, str):
+            self.say(text)
+        else:
+            text(self, data, *more)
+
     def status(self, status: Status) -> None:
         if self.as_json:
             self.json(status)
             return
         state = (status.state.value, f"bold {_COLOURS[status.state]}")
         self._out.print(Text.assemble("Thread ", (status.id, "bold"), f" ({status.graph}) is ", state, "."))
-        thread = shlex.quote(status.id)
-        if status.error and not (status.reason or "").startswith(_COMPENSATED):
+        thread, is_compensated = shlex.quote(status.id), (status.reason or "").startswith("Compensated")
+        if status.error and not is_compensated:
             self._out.print(self._clipped(status.error.rstrip()))
         elif status.reason and not (status.state is State.WAITING and status.interrupts):
             self.say(status.reason)
@@ -112,24 +122,20 @@ class Screen:
             self.hint("Deliver it with", f"perdure callback {thread} {shlex.quote(name)} --value JSON")
         for interrupt in status.interrupts:
             if interrupt.id != self._last_asked:
-                self.question(interrupt)
+                self.interrupt(interrupt)
             if interrupt.is_approval:
                 role = interrupt.value["policy"]["role"]
-                named = f"{thread} {interrupt.id}" + (
-                    f" --role {shlex.quote(printable(role))}" if role else ""
-                )
-                self.hint("Approve with", f"perdure approve {named}")
-                self.hint("Reject with", f"perdure reject {named} --reason TEXT")
+                flag = f" --role {shlex.quote(printable(role))}" if role else ""
+                self.hint("Approve with", f"perdure approve {thread} {interrupt.id}{flag}")
+                self.hint("Reject with", f"perdure reject {thread} {interrupt.id}{flag} --reason TEXT")
             else:
                 self.hint("Answer with", f"perdure answer {thread} {interrupt.id} --value JSON")
         if status.state is State.PAUSED:
             self.hint("Go on with", f"perdure resume {thread}")
-        elif status.state in (State.FAILED, State.CANCELLED) and not (status.reason or "").startswith(
-            _COMPENSATED
-        ):
+        elif status.state in (State.FAILED, State.CANCELLED) and not is_compensated:
             self.hint("Continue from the checkpoint with", f"perdure retry {thread}")
 
-    def question(self, interrupt: Interrupt) -> None:
+    def interrupt(self, interrupt: Interrupt) -> None:
         self._last_asked = interrupt.id
         if interrupt.is_approval:
             self._approval(interrupt.node, interrupt.value)
@@ -141,17 +147,13 @@ class Screen:
         if interrupt.expires_at:
             self._out.print(Text(f"Expires: {on_the_clock(interrupt.expires_at.timestamp())}", "dim"))
         if interrupt.response_schema:
-            self._out.print(
-                Text(f"The answer must fit {brief(readable(interrupt.response_schema), 2000)}", "dim")
-            )
+            self.say(f"The answer must fit {brief(readable(interrupt.response_schema), 2000)}", "dim")
 
     def statuses(self, statuses: Sequence[Status]) -> None:
-        if self.as_json:
-            self.json(statuses)
-        elif not statuses:
+        if not statuses:
             self.note("No threads. Start one with `perdure run FILE.py:graph`.")
         else:
-            rows: list[list[str | Text]] = [
+            rows: Rows = [
                 [
                     each.id,
                     each.graph,
@@ -167,11 +169,11 @@ class Screen:
         """One line for each thing that happened, and the running nodes beside the spinner."""
         key, node = (progress.thread, progress.task), brief(progress.node, 80)
         if progress.what is Happened.STARTED:
-            self._running[key] = node, time.monotonic()
+            self._running[key] = node
         else:
-            began = self._running.pop(key, None)
-            if began:
-                detail = _duration(time.monotonic() - began[1])
+            self._running.pop(key, None)
+            if progress.seconds is not None:
+                detail = _duration(progress.seconds)
             else:
                 detail = brief(
                     progress.detail if isinstance(progress.detail, str) else readable(progress.detail)
@@ -182,7 +184,7 @@ class Screen:
                 self._err.print(line)
             elif not self.as_json:
                 print(line.plain, file=self._err.file, flush=True)  # Rich would cost a busy worker 3%
-        self._spinner.text = Text(brief(", ".join(name for name, _ in list(self._running.values())[:9]), 70))
+        self._spinner.text = Text(brief(", ".join(list(self._running.values())[:9]), 70))
 
     @contextmanager
     def working(self) -> Iterator[None]:
@@ -216,7 +218,7 @@ class Screen:
         if asked["asked_again_because"]:
             self._out.print(Text(brief(f"Asked again. {asked['asked_again_because']}"), "yellow"))
 
-    def table(self, titles: Sequence[str], rows: Iterable[Sequence[str | Text]]) -> None:
+    def table(self, titles: Sequence[str], rows: Rows) -> None:
         table = Table(box=None, pad_edge=False, header_style="dim")
         for title in titles:
             table.add_column(

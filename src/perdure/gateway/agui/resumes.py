@@ -1,15 +1,13 @@
 """Questions as AG-UI interrupts, and resume entries as answers."""
 
-import json
 from collections.abc import Sequence
 from typing import Any
 
-from ag_ui.core import Interrupt
+from ag_ui import core as ui
 
-from perdure.core.interrupts import InterruptKind
 from perdure.core.text import brief, readable
+from perdure.core.types.status import Event, Interrupt
 from perdure.gateway.agui.messages import Message, arguments_of, open_calls
-from perdure.storage.tables.interrupts import InterruptRecord
 
 PAUSED = "paused:"
 """Then the number of the event that told of the pause."""
@@ -36,59 +34,48 @@ _DECISIONS = {
 }
 
 
-def as_interrupt(question: InterruptRecord, transcript: Sequence[Message]) -> Interrupt:
-    value = json.loads(question.value_json)
-    about = value if isinstance(value, dict) else {}
-    call, schema = _text(about, "toolCallId", "tool_call_id", "tool_call"), question.schema
+def pause_id(status: Event) -> str:
+    return f"{PAUSED}{status.number}"
+
+
+def as_interrupt(interrupt: Interrupt, transcript: Sequence[Message]) -> ui.Interrupt:
+    value, schema, expires_at = interrupt.value, interrupt.response_schema, interrupt.expires_at
+    about, actions = value if isinstance(value, dict) else {}, _actions(value)
+    call = _text(about, "toolCallId", "tool_call_id", "tool_call")
     message = (
         value if isinstance(value, str) else _text(about, "message", "question", "preview", "description")
     )
-    if question.kind is InterruptKind.APPROVAL:
+    if interrupt.is_approval:
         schema = _VERDICT
-    elif actions := _actions(value):
-        message, schema = (
-            "\n\n".join(_text(each, "description", "name") or "" for each in actions),
-            schema or _DECISIONS,
-        )
-        asked = actions[0].get("name"), actions[0].get("args")
-        calls = (
-            each for each in open_calls(transcript) if (each["function"]["name"], arguments_of(each)) == asked
-        )
+    elif actions:
+        message = "\n\n".join(_text(each, "description", "name") or "" for each in actions)
+        schema, asked = schema or _DECISIONS, (actions[0].get("name"), actions[0].get("args"))
+        calls = (c for c in open_calls(transcript) if (c["function"]["name"], arguments_of(c)) == asked)
         call = next((each["id"] for each in calls), None)
     hint = about.get("responseSchema") or about.get("response_schema")
-    expires_at = question.as_interrupt(None).expires_at
-    reason = (
-        "tool_call"
-        if call
-        else "confirmation"
-        if question.kind is InterruptKind.APPROVAL or _actions(value)
-        else "input_required"
-    )
-    return Interrupt(
-        id=question.id,
+    reason = "tool_call" if call else "confirmation" if interrupt.is_approval or actions else "input_required"
+    return ui.Interrupt(
+        id=interrupt.id,
         reason=_text(about, "reason") or reason,
         message=message or brief(readable(value), 1000),
         tool_call_id=call,
         response_schema=schema if isinstance(schema, dict) else hint if isinstance(hint, dict) else None,
         expires_at=expires_at.isoformat(timespec="milliseconds") if expires_at else None,
-        metadata={"langgraph": {"raw": value}, "perdure": {"node": question.node}},
+        metadata={"langgraph": {"raw": value}, "perdure": {"node": interrupt.node}},
     )
 
 
-def as_answer(question: InterruptRecord, payload: Any) -> Any:
+def as_answer(interrupt: Interrupt, payload: Any) -> Any:
     """AG-UI's `{approved, editedArgs, reason}` in the form that an approval takes. The rest goes as it is."""
-    value = json.loads(question.value_json)
+    value = interrupt.value
     verdict = {"approved": payload} if isinstance(payload, bool) else payload
-    if (
-        not is_verdict_on(question)
-        or not isinstance(verdict, dict)
-        or not isinstance(verdict.get("approved"), bool)
-    ):
+    is_verdict = isinstance(verdict, dict) and isinstance(verdict.get("approved"), bool)
+    if not is_verdict or not is_verdict_on(interrupt):
         return payload
     if not verdict.keys().isdisjoint(("decision", "decisions", "type")):
         return payload
     approved, edits, reason = verdict["approved"], verdict.get("editedArgs"), verdict.get("reason")
-    if question.kind is InterruptKind.APPROVAL:
+    if interrupt.is_approval:
         if approved and isinstance(edits, dict) and (left_out := value["arguments"].keys() - edits.keys()):
             raise ValueError(
                 f"editedArgs replaces all the arguments, and lacks {brief(', '.join(sorted(left_out)))}."
@@ -110,14 +97,11 @@ def as_answer(question: InterruptRecord, payload: Any) -> Any:
     return {"decisions": [decision(each) for each in actions]} if actions else decision(value)
 
 
-def is_verdict_on(question: InterruptRecord) -> bool:
+def is_verdict_on(interrupt: Interrupt) -> bool:
     """Whether it asks yes or no about an action: for a guarded effect, or for LangChain's middleware."""
-    value = json.loads(question.value_json)
-    return (
-        question.kind is InterruptKind.APPROVAL
-        or bool(_actions(value))
-        or (isinstance(value, dict) and value.get("type") == "tool_approval")
-    )
+    value = interrupt.value
+    is_tool_approval = isinstance(value, dict) and value.get("type") == "tool_approval"
+    return interrupt.is_approval or bool(_actions(value)) or is_tool_approval
 
 
 def _actions(value: Any) -> list[dict[str, Any]]:

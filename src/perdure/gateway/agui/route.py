@@ -2,6 +2,7 @@
 
 from contextlib import suppress
 from typing import Annotated, Any
+from urllib.parse import unquote
 
 from ag_ui.core import RunAgentInput, RunErrorEvent
 from fastapi import APIRouter, Header, Request, Response
@@ -9,20 +10,19 @@ from fastapi import APIRouter, Header, Request, Response
 from perdure.core.errors import PerdureError
 from perdure.core.types.status import State
 from perdure.gateway import replies
-from perdure.gateway.agui.acting import Actor, Declined
-from perdure.gateway.agui.planning import forwarded
-from perdure.gateway.agui.streaming import Numbering, Stream, started
+from perdure.gateway.agui.actions import Action, Declined
+from perdure.gateway.agui.planner import forwarded
+from perdure.gateway.agui.stream import Numbering, Stream, started
 from perdure.gateway.auth import callers
-from perdure.gateway.context import Anyone, in_path
-from perdure.gateway.rest.reads import EVENT_STREAM
+from perdure.gateway.context import Anyone
 
 router = APIRouter(tags=["AG-UI"])
 
 
-@router.post("/agui/{graph}", response_class=Response, responses=EVENT_STREAM)
+@router.post("/agui/{graph}", response_class=Response, responses=replies.EVENT_STREAM)
 async def run_agent(
     request: Request,
-    visitor: Anyone,
+    access: Anyone,
     graph: str,
     body: RunAgentInput,
     last_event_id: Annotated[str | None, Header()] = None,
@@ -30,13 +30,11 @@ async def run_agent(
     """Start, answer or watch a thread. The same runId again attaches, and Last-Event-ID rejoins."""
     seen = replies.last_event_id(last_event_id)
     try:
-        at, run = await Actor(visitor, in_path(graph), body).run(is_rejoining=bool(seen))
+        at, run = await Action(access, unquote(graph), body).perform(is_rejoining=bool(seen))
     except Declined as declined:
-        told = [
-            started(body.thread_id, body.run_id),
-            RunErrorEvent(message=declined.reason, code=declined.code),
-        ]
-        return Response(Numbering().frames(told), media_type="text/event-stream")
+        error = RunErrorEvent(message=declined.reason, code=declined.code)
+        frames = Numbering().frames([started(body.thread_id, body.run_id), error])
+        return Response(frames, media_type="text/event-stream")
     stream = Stream(at, body.run_id, run, seen or 0)
 
     async def cancel(_: Any) -> None:
@@ -45,6 +43,6 @@ async def run_agent(
             if not stream.has_ended and not now.interrupts and now.state in (State.RUNNING, State.WAITING):
                 await at.thread.cancel(by=at.caller.name, reason="Its viewer left")
 
-    has_acted = bool(run.turn or body.resume) and callers.may_steer(at.caller, at.record)
+    has_acted = bool(run.turn or body.resume) and callers.may_change(at.caller, at.record)
     wanted = forwarded(body).get("cancelOnDisconnect", request.app.state.options.cancel_on_disconnect)
     return replies.stream(request, stream.chunks(), cancel if wanted is True and has_acted else None)

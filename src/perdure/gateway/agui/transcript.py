@@ -58,22 +58,20 @@ class Transcript:
             calls.append(messages.tool_call(call_id, name, ""))
             yield ui.ToolCallStartEvent(tool_call_id=call_id, tool_call_name=name, parent_message_id=id)
         if arguments:
-            next(each for each in reversed(calls) if each["id"] == call_id)["function"]["arguments"] += (
-                arguments
-            )
+            call = next(each for each in reversed(calls) if each["id"] == call_id)
+            call["function"]["arguments"] += arguments
             yield ui.ToolCallArgsEvent(tool_call_id=call_id, delta=arguments)
 
     def add_result(self, step: str, message: Message) -> Events:
         self._drafts[message["id"]] = step, message
-        yield from self._tell(message)
+        yield from self._emit_whole(message)
 
     def close(self, id: str) -> Events:
         for call_id in self._open.pop(id, ()):
-            yield (
-                ui.TextMessageEndEvent(message_id=id)
-                if call_id is None
-                else ui.ToolCallEndEvent(tool_call_id=call_id)
-            )
+            if call_id is None:
+                yield ui.TextMessageEndEvent(message_id=id)
+            else:
+                yield ui.ToolCallEndEvent(tool_call_id=call_id)
 
     def drop(self, which: Callable[[str, str], bool]) -> Events:
         """Take back the drafts that `which` picks by their step and id."""
@@ -83,7 +81,7 @@ class Transcript:
                 del self._drafts[id]
             yield from self.snapshot()
 
-    def settle(self, *, is_news: bool) -> Events:
+    def close_step(self, *, is_news: bool) -> Events:
         """A step has closed, so the state has all that will stay. `is_news`: its nodes wrote what is new."""
         for id in list(self._open):
             yield from self.close(id)
@@ -95,7 +93,7 @@ class Transcript:
             renamed = [messages.gist(each) for each in self._held if each["id"] not in wanted]
             for each in whole:
                 if each["id"] not in held and messages.gist(each) not in renamed:
-                    yield from self._tell(each)
+                    yield from self._emit_whole(each)
         if len(whole) != len(self._held) or not all(map(_is_same, whole, self._held)):
             yield from self.snapshot()
         self._held = whole
@@ -113,7 +111,7 @@ class Transcript:
         self._held = whole
         yield ui.MessagesSnapshotEvent.model_validate({"messages": whole})
 
-    def introduce(self, *, is_out_of_order: bool) -> Events:
+    def begin(self, *, is_out_of_order: bool) -> Events:
         """For a client that has seen nothing of the drafts. The open ones are streamed anew."""
         begun = {id: self._drafts.pop(id) for id in self._open}
         self._open, self._held = {}, []
@@ -134,7 +132,7 @@ class Transcript:
         for call in message.get("toolCalls", ()):
             yield from self.add_call(step, message["id"], call["id"], **call["function"])
 
-    def _tell(self, message: Message) -> Events:
+    def _emit_whole(self, message: Message) -> Events:
         """A whole message, as if it had been streamed."""
         if message["role"] == "tool":
             self._held = [*self._held, message]

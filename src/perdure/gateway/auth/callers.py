@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from starlette.requests import Request
 
 from perdure.core.errors import Refused
+from perdure.core.types.lists import Reader
 from perdure.core.types.thread import ThreadRecord
 from perdure.core.validation import checked_name
-from perdure.storage.tables.inbox import Reader
 
 OPERATOR = "operator"
 """May do anything to any thread, except approve what a policy keeps for others."""
@@ -48,5 +48,5 @@ def may_read(caller: Caller, thread: ThreadRecord) -> bool:
     return as_reader(caller) is None or thread.info.owner == caller.name
 
 
-def may_steer(caller: Caller, thread: ThreadRecord) -> bool:
+def may_change(caller: Caller, thread: ThreadRecord) -> bool:
     return is_operator(caller) or thread.info.owner == caller.name

@@ -9,7 +9,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from perdure.core.errors import Invalid, PerdureError, Refused
 from perdure.core.text import parse_json
-from perdure.gateway.auth.sign_in import Doorkeeper
+from perdure.gateway.auth.sign_in import Authenticator
 from perdure.gateway.options import Options
 from perdure.gateway.replies import failure
 
@@ -25,8 +25,8 @@ _HEADERS = {
 
 
 class Guard:
-    def __init__(self, app: ASGIApp, options: Options, doorkeeper: Doorkeeper) -> None:
-        self._app, self._options, self._doorkeeper = app, options, doorkeeper
+    def __init__(self, app: ASGIApp, options: Options, authenticator: Authenticator) -> None:
+        self._app, self._options, self._authenticator = app, options, authenticator
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
@@ -46,7 +46,7 @@ class Guard:
         if not is_open:
             scope = {**scope, "path": _keeping_slashes(scope)}
             try:
-                scope["user"] = await self._doorkeeper.admit(Request(scope))
+                scope["user"] = await self._authenticator.admit(Request(scope))
                 if scope["method"] not in ("GET", "HEAD"):
                     self._require_own_site(Request(scope))
                     receive = _again(await self._body(Request(scope, receive)), receive)
@@ -75,10 +75,8 @@ class Guard:
             if len(body) > limit:
                 raise too_large
         if body:
-            if (
-                request.headers.get("content-type", "").partition(";")[0].strip().lower()
-                != "application/json"
-            ):
+            media_type = request.headers.get("content-type", "").partition(";")[0]
+            if media_type.strip().lower() != "application/json":
                 raise HTTPException(415, "Send JSON, with the header `Content-Type: application/json`.")
             try:
                 parse_json(bytes(body), "The body")
@@ -95,7 +93,7 @@ def _host_of(origin: str) -> str | None:
 
 
 def _keeping_slashes(scope: Scope) -> str:
-    """A thread's id may hold a slash. It stays encoded while the route is chosen: see `context.in_path`."""
+    """A thread's id may hold a slash. It stays encoded while the route is chosen: routes unquote it."""
     parts = [unquote(part) for part in (scope.get("raw_path") or b"").decode("latin-1").split("/")]
     if not parts[1:] or not scope["path"].endswith(plain := "/".join(parts)):
         return str(scope["path"]).replace("%", "%25")

@@ -34,40 +34,42 @@ class _Failures:
     tokens: set[str] = field(default_factory=set)
 
 
-class Doorkeeper:
+class Authenticator:
     def __init__(self, options: Options) -> None:
         self._options = options
         self._verifier = Verifier(options.oidc) if options.oidc else None
         self._failures: OrderedDict[str, _Failures] = OrderedDict()
-        self._welcome: OrderedDict[tuple[str, str], None] = OrderedDict()
+        self._known: OrderedDict[tuple[str, str], None] = OrderedDict()
         """Addresses with the tokens that have worked from them. A guesser at that address locks none out."""
 
     async def admit(self, request: Request) -> Caller:
         address, token = request.client.host if request.client else "", _bearer(request)
         given = hashed(token)
-        may_be_a_guess = bool(token) and (address, given) not in self._welcome
+        may_be_a_guess = bool(token) and (address, given) not in self._known
         if may_be_a_guess:
             self._require_guesses_left(address)
         caller = await self.identify(request)
         if may_be_a_guess:
             failures = self._require_guesses_left(address)  # again, for guesses that were sent all at once
             if caller:
-                _remember(self._welcome, (address, given), None)
+                _remember(self._known, (address, given), None)
             else:
                 failures.count += _REPEAT if given in failures.tokens else 1
                 failures.tokens.add(given)
                 _remember(self._failures, address, failures)
         if caller:
             return caller
-        told = "That token is not valid, or has expired." if token else "Send `Authorization: Bearer TOKEN`."
-        raise HTTPException(401, told, {"WWW-Authenticate": "Bearer"})
+        detail = (
+            "That token is not valid, or has expired." if token else "Send `Authorization: Bearer TOKEN`."
+        )
+        raise HTTPException(401, detail, {"WWW-Authenticate": "Bearer"})
 
     async def identify(self, request: Request) -> Caller | None:
         token = _bearer(request)
         caller = self._options.tokens.get(hashed(token)) if token else None
         if caller is None and token and self._verifier:
             caller = await self._verifier.caller(token)
-        return caller or await self._ask_user(request)
+        return caller or await self._call_authenticate(request)
 
     def _require_guesses_left(self, address: str) -> _Failures:
         failures = self._failures.get(address)
@@ -79,7 +81,7 @@ class Doorkeeper:
             )
         return failures
 
-    async def _ask_user(self, request: Request) -> Caller | None:
+    async def _call_authenticate(self, request: Request) -> Caller | None:
         if (function := self._options.authenticate) is None:
             return None
         try:

@@ -3,7 +3,6 @@
 import base64
 import json
 from dataclasses import dataclass
-from datetime import datetime
 from typing import Annotated, Any, Generic, Literal, TypeVar
 
 from fastapi import Query
@@ -11,7 +10,6 @@ from pydantic import BaseModel, ConfigDict, Field
 
 from perdure.core.errors import Invalid
 from perdure.core.text import is_storable
-from perdure.core.types.status import State
 
 T = TypeVar("T")
 Limit = Annotated[int, Query(ge=1, le=500)]
@@ -118,28 +116,6 @@ class Page(Generic[T]):
 @dataclass
 class CountedPage(Page[T], Generic[T]):
     total: int
-
-
-@dataclass
-class Summary:
-    id: str
-    graph: str
-    state: State
-    reason: str | None
-    owner: str | None
-    metadata: dict[str, Any]
-    turn: int
-    created_at: datetime
-    updated_at: datetime
-
-
-@dataclass
-class Graph:
-    name: str
-    fields: dict[str, str | None] | None
-    """Those of its input, with their kinds where these are known."""
-    required: list[str]
-    has_worker: bool
 
 
 @dataclass

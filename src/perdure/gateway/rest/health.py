@@ -1,12 +1,18 @@
 """Health checks. They need no token, so they tell no more than yes or no."""
 
 from fastapi import APIRouter, Request, Response
+from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
+from starlette.responses import PlainTextResponse
 
+from perdure.client import backend_of
+from perdure.control import lists
 from perdure.core.errors import PerdureError
-from perdure.gateway.context import Connection
+from perdure.gateway.auth.callers import MONITOR
+from perdure.gateway.context import Anyone, Connection
 from perdure.gateway.replies import reply
 
 router = APIRouter(tags=["health"])
+closed_router = APIRouter(tags=["health"])
 
 
 @router.get("/healthz", response_model=dict[str, bool])
@@ -19,7 +25,15 @@ async def is_ready(request: Request) -> Response:
     """Whether the database and Temporal answer."""
     connection: Connection = request.app.state.connection
     try:
-        found = await (await connection.client())._backend.health()
+        found = await backend_of(await connection.client()).health()
     except PerdureError:
         found = {"database": False, "temporal": False}
     return reply(found, 200 if all(found.values()) else 503)
+
+
+@closed_router.get("/metrics", response_class=PlainTextResponse)
+async def metrics(access: Anyone) -> Response:
+    """For the roles `monitor` and `operator`."""
+    if MONITOR not in access.caller.roles:
+        access.require_operator(f"read the metrics, beside the role {MONITOR!r}")
+    return Response(await lists.metrics(access.backend), media_type=CONTENT_TYPE_PLAIN_0_0_4)

@@ -11,6 +11,7 @@ from typing import Annotated, Any
 from fastapi import APIRouter, Header, Query, Request, Response
 
 from perdure.client import Thread
+from perdure.control import lists, reads
 from perdure.core.errors import Refused
 from perdure.core.text import to_json
 from perdure.core.types.replay import Checkpoint, Replay
@@ -18,33 +19,27 @@ from perdure.core.types.status import AuditEntry, Effect, Event, Status, Usage
 from perdure.engine.loader.targets import Target
 from perdure.gateway import replies
 from perdure.gateway.auth import callers
-from perdure.gateway.auth.callers import Caller
-from perdure.gateway.context import Operable, Reached, Readable
+from perdure.gateway.context import Access, Operable, Readable, ThreadAccess
 from perdure.gateway.replies import reply
 from perdure.gateway.rest.bodies import Cursor, Limit, Page, Snapshot, as_cursor, from_cursor, sliced
 from perdure.replay.api import replay_thread
-from perdure.storage.database import Session
-from perdure.storage.tables import catalogue, events, snapshots, versions
 
 router = APIRouter(prefix="/threads/{id}", tags=["a thread"])
 
 After = Annotated[int, Query(ge=0, lt=2**62, description="The number of the last event that you have.")]
-EVENT_STREAM: dict[int | str, dict[str, Any]] = {200: {"content": {"text/event-stream": {}}}}
 
 
-async def status_of(thread: Thread, caller: Caller) -> Status:
+async def status_reply(access: Access, thread: Thread, code: int = 200) -> Response:
     """A traceback shows the server's code and paths, so only operators get it."""
     status = await thread.status()
-    return (
-        status
-        if callers.is_operator(caller)
-        else dataclasses.replace(status, error=status.error and status.reason)
-    )
+    if not callers.is_operator(access.caller):
+        status = dataclasses.replace(status, error=status.error and status.reason)
+    return reply(status, code)
 
 
 @router.get("", response_model=Status)
 async def get_status(at: Readable) -> Response:
-    return reply(await status_of(at.thread, at.caller))
+    return await status_reply(at, at.thread)
 
 
 @router.get("/wait", response_model=Status)
@@ -52,19 +47,17 @@ async def wait(at: Readable, seconds: Annotated[float, Query(ge=0, le=60)] = 30)
     """The status once the thread is no longer running, or after `seconds`."""
     with suppress(TimeoutError):
         await asyncio.wait_for(at.thread.wait(), seconds)
-    return reply(await status_of(at.reach(at.record.id, await at.find(at.record.id)).thread, at.caller))
+    return await status_reply(at, at.on_thread(at.record.id, await at.find(at.record.id)).thread)
 
 
 @router.get("/events", response_model=Page[Event])
 async def list_events(at: Readable, after: After = 0, limit: Limit = 500, cursor: Cursor = None) -> Response:
     start = min(max(after, *(from_cursor(cursor, int) or (0,))), 2**62)
-    found = await at.client._database.read(
-        lambda session: events.after(session, at.record.id, start, limit + 1)
-    )
+    found = await reads.events_after(at.backend, at.record.id, start, limit + 1)
     return reply(Page(found[:limit], as_cursor((start + limit,)) if found[limit:] else None))
 
 
-@router.get("/stream", response_class=Response, responses=EVENT_STREAM)
+@router.get("/stream", response_class=Response, responses=replies.EVENT_STREAM)
 async def stream_events(
     request: Request,
     at: Readable,
@@ -76,7 +69,7 @@ async def stream_events(
     start = replies.last_event_id(last_event_id) or after
 
     async def frames() -> AsyncGenerator[str, None]:
-        async with aclosing(at.thread._batches(at.record, start, follow)) as batches:
+        async with aclosing(reads.stream(at.backend, at.record, start, follow)) as batches:
             async for batch in batches:
                 yield "".join(replies.frame(to_json(event), event.number) for event in batch)
 
@@ -86,17 +79,7 @@ async def stream_events(
 @router.get("/state", response_model=Snapshot)
 async def get_state(at: Readable) -> Response:
     """The state that its events add up to. Stream after `event` to keep it current."""
-
-    def read(session: Session) -> Snapshot | None:
-        last = events.latest(session, at.record.id, events.STATE)
-        return Snapshot(snapshots.at(session, at.record.id, last.number), last.number) if last else None
-
-    if snapshot := await at.client._database.read(read):
-        return reply(snapshot)
-    try:  # it is older than its log
-        return reply(Snapshot(await at.thread.values(), 0))
-    except Refused:
-        return reply(Snapshot({}, 0))
+    return reply(Snapshot(*await reads.snapshot(at.backend, at.record.id)))
 
 
 @router.get("/values", response_model=dict[str, Any])
@@ -128,7 +111,7 @@ async def get_usage(at: Readable) -> Response:
 @router.get("/graph", response_model=dict[str, list[str] | None])
 async def get_graph(at: Readable) -> Response:
     """Where each node's edges lead, or null if its router may go anywhere."""
-    known = await at.client._database.read(lambda session: versions.load(session, at.record.code.version))
+    known = await reads.graph_version(at.backend, at.record)
     return reply({name: node.next for name, node in known.nodes.items()} if known else {})
 
 
@@ -143,17 +126,15 @@ async def export(at: Operable) -> Response:
 async def replay(at: Operable) -> Response:
     """Compare Temporal's replay with LangGraph's. No node runs, but the gateway imports the graph."""
     return reply(
-        await replay_thread(at.client._backend, at.record.id, await _graph_of(at), execute=False, apart=True)
+        await replay_thread(at.backend, at.record.id, await _graph_of(at), execute=False, apart=True)
     )
 
 
-async def _graph_of(at: Reached) -> Any:
-    record, backend = at.record, at.client._backend
+async def _graph_of(at: ThreadAccess) -> Any:
+    record, backend = at.record, at.backend
     if record.run.graph in backend.graphs:
         return backend.graphs[record.run.graph]
-    listing = await backend.database.read(
-        lambda s: catalogue.look_up(s, record.info.task_queue, record.run.graph)
-    )
+    listing = await lists.find_graph(backend, record.info.task_queue, record.run.graph)
     if (source := (listing and listing.source) or record.code.source) is None:
         raise Refused("The gateway does not have this graph's code. Use `perdure replay` where the code is.")
     target = Target.model_validate_json(source)

@@ -8,10 +8,9 @@ from perdure.core.errors import Refused
 from perdure.core.types.limits import Budget, read_as
 from perdure.core.types.status import Status
 from perdure.gateway.auth import callers
-from perdure.gateway.context import Anyone, Operable, Reached, Steerable
-from perdure.gateway.replies import reply
+from perdure.gateway.context import Anyone, Changeable, Operable
 from perdure.gateway.rest import bodies
-from perdure.gateway.rest.reads import status_of
+from perdure.gateway.rest.reads import status_reply
 
 router = APIRouter(prefix="/threads", tags=["steering"])
 
@@ -20,92 +19,90 @@ _FOR_OPERATORS = ("context", "config", "budget", "deadline", "timers")
 
 
 @router.post("", response_model=Status, status_code=201)
-async def start(visitor: Anyone, body: bodies.NewThread) -> Response:
+async def start(access: Anyone, body: bodies.NewThread) -> Response:
     """The caller owns the thread. The same request again attaches to it."""
     given = {name: value for name in _FOR_OPERATORS if (value := getattr(body, name)) is not None}
     if given:
-        visitor.require_operator(f"set {', '.join(given)}")
+        access.require_operator(f"set {', '.join(given)}")
     id = uuid.uuid4().hex if body.id is None else body.id
-    if (taken := await visitor.find(id)) and not callers.may_steer(visitor.caller, taken):
+    if (taken := await access.find(id)) and not callers.may_change(access.caller, taken):
         raise Refused(f"The id {id!r} is taken. Choose another.")
-    config = given["config"] = visitor.config_for(id, body.config)
+    config = given["config"] = access.config_for(id, body.config)
     if body.metadata:
         config["metadata"] = {**config.get("metadata", {}), **body.metadata}
-    thread = await visitor.client.start(body.graph, body.input, id=id, by=visitor.caller.name, **given)
-    return reply(await status_of(thread, visitor.caller), 201)
+    thread = await access.client.start(body.graph, body.input, id=id, by=access.caller.name, **given)
+    return await status_reply(access, thread, 201)
 
 
 @router.post("/{id}/send", response_model=Status)
-async def send(at: Steerable, body: bodies.Turn) -> Response:
+async def send(at: Changeable, body: bodies.Turn) -> Response:
     """Give it a new turn. The header `Perdure-Turn` has the turn's number."""
     turn = await at.thread.send(**dict(body), by=at.caller.name)
-    return reply(await status_of(at.thread, at.caller), headers={"Perdure-Turn": str(turn)})
+    response = await status_reply(at, at.thread)
+    response.headers["Perdure-Turn"] = str(turn)
+    return response
 
 
 @router.post("/{id}/pause", response_model=Status)
-async def pause(at: Steerable, body: bodies.Reason | None = None) -> Response:
+async def pause(at: Changeable, body: bodies.Reason | None = None) -> Response:
     await at.thread.pause(by=at.caller.name, reason=body.reason if body else None)
-    return await _status(at)
+    return await status_reply(at, at.thread)
 
 
 @router.post("/{id}/resume", response_model=Status)
-async def resume(at: Steerable) -> Response:
+async def resume(at: Changeable) -> Response:
     await at.thread.resume(by=at.caller.name)
-    return await _status(at)
+    return await status_reply(at, at.thread)
 
 
 @router.post("/{id}/cancel", response_model=Status)
-async def cancel(at: Steerable, body: bodies.Reason | None = None) -> Response:
+async def cancel(at: Changeable, body: bodies.Reason | None = None) -> Response:
     await at.thread.cancel(by=at.caller.name, reason=body.reason if body else None)
-    return await _status(at)
+    return await status_reply(at, at.thread)
 
 
 @router.post("/{id}/retry", response_model=Status)
 async def retry(at: Operable) -> Response:
     """For operators, because it would undo an operator's cancel, or a deadline."""
     await at.thread.retry()
-    return await _status(at)
+    return await status_reply(at, at.thread)
 
 
 @router.post("/{id}/update", response_model=Status)
 async def update(at: Operable, body: bodies.Update) -> Response:
     await at.thread.update(body.values, message=body.message, by=at.caller.name)
-    return await _status(at)
+    return await status_reply(at, at.thread)
 
 
 @router.post("/{id}/compensate", response_model=Status)
 async def compensate(at: Operable) -> Response:
     await at.thread.compensate(by=at.caller.name)
-    return await _status(at)
+    return await status_reply(at, at.thread)
 
 
 @router.post("/{id}/callback", response_model=Status)
 async def callback(at: Operable, body: bodies.Callback) -> Response:
     await at.thread.callback(body.name, body.value, by=at.caller.name)
-    return await _status(at)
+    return await status_reply(at, at.thread)
 
 
 @router.post("/{id}/budget", response_model=Status)
 async def set_budget(at: Operable, body: bodies.NewBudget) -> Response:
     await at.thread.set_budget(read_as(Budget, body.budget), agent=body.agent, by=at.caller.name)
-    return await _status(at)
+    return await status_reply(at, at.thread)
 
 
 @router.post("/{id}/deadline", response_model=Status)
 async def set_deadline(at: Operable, body: bodies.Deadline) -> Response:
     await at.thread.set_deadline(body.deadline, by=at.caller.name)
-    return await _status(at)
+    return await status_reply(at, at.thread)
 
 
 @router.post("/{id}/fork", response_model=Status, status_code=201)
 async def fork(at: Operable, body: bodies.Fork) -> Response:
-    return reply(await status_of(await at.thread.fork(**dict(body), by=at.caller.name), at.caller), 201)
+    return await status_reply(at, await at.thread.fork(**dict(body), by=at.caller.name), 201)
 
 
 @router.delete("/{id}", status_code=204)
 async def delete(at: Operable) -> None:
     await at.thread.delete()
-
-
-async def _status(at: Reached) -> Response:
-    return reply(await status_of(at.thread, at.caller))

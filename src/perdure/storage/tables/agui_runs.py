@@ -1,32 +1,11 @@
 """The record of AG-UI runs. With it and the log, any gateway process makes the very same stream."""
 
 import json
-from dataclasses import dataclass, field
-from typing import Any
 
 from perdure.core.text import to_json
+from perdure.core.types.agui import Run
 from perdure.storage.database import Private, Session
-
-
-@dataclass
-class Run:
-    """Stored as JSON: add only fields that have defaults."""
-
-    asks: str
-    """A digest of what the request asked for."""
-    origin: int = 0
-    """The event at which the last step closed. What has been streamed since is not yet in the state."""
-    after: int = 0
-    """The last event before the run."""
-    input: Any = None
-    """The turn that it sends, until that is done."""
-    messages: list[dict[str, Any]] = field(default_factory=list)
-    """Those that the client has and the state has not."""
-    is_out_of_order: bool = False
-    warnings: list[str] = field(default_factory=list)
-    turn: int | None = None
-    ends_from: int | None = None
-    """It ends at the first status at rest from this event on. None until what it asked for is done."""
+from perdure.storage.tables import threads
 
 
 def find(session: Session, thread_id: str, run_id: str) -> Run | None:
@@ -36,7 +15,7 @@ def find(session: Session, thread_id: str, run_id: str) -> Run | None:
     return Run(**json.loads(row["run_json"])) if row else None
 
 
-def latest_turn(session: Session, thread_id: str) -> Run | None:
+def last_sent(session: Session, thread_id: str) -> Run | None:
     sql = (
         "SELECT id FROM perdure_agui_runs WHERE thread_id = ? AND turn IS NOT NULL ORDER BY turn DESC LIMIT 1"
     )
@@ -44,8 +23,9 @@ def latest_turn(session: Session, thread_id: str) -> Run | None:
     return find(session, thread_id, row["id"]) if row else None
 
 
-def keep(session: Session, thread_id: str, run_id: str, run: Run) -> Run:
-    """Returns the one that stands, which may be that of a twin request. The caller holds the row lock."""
+def save(session: Session, thread_id: str, run_id: str, run: Run) -> Run:
+    """Returns the one that stands, which may be that of a twin request."""
+    threads.get(session, thread_id, lock=True)
     first = find(session, thread_id, run_id)
     if first and (first.ends_from is not None or run.ends_from is None):
         return first

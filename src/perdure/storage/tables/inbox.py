@@ -1,11 +1,10 @@
 """What waits for a person, across threads: open questions, blocked effects and spent budgets."""
 
-from collections.abc import Collection
-from dataclasses import dataclass
 from datetime import UTC, datetime
 from typing import Any
 
 from perdure.core.interrupts import InterruptKind
+from perdure.core.types.lists import InboxPosition, Item, Reader
 from perdure.storage.database import Row, Session
 from perdure.storage.tables import audiences, interrupts
 from perdure.storage.tables.threads import HAS_ENDED
@@ -18,39 +17,13 @@ _OPEN = (
 _NOT_FOR_PEOPLE = f"{InterruptKind.BREAKPOINT.prefix}%", f"{InterruptKind.WAIT.prefix}%"
 
 
-@dataclass(frozen=True, kw_only=True)
-class Item:
-    thread: str
-    graph: str
-    owner: str | None
-    id: str
-    kind: str
-    """question, approval, effect or budget."""
-    node: str
-    value: Any
-    response_schema: dict[str, Any] | None
-    asked_at: datetime
-    expires_at: datetime | None
-    escalated_to: str | None
-    approved_by: list[str]
-    """Of an approval that needs more people."""
-
-
-@dataclass(frozen=True)
-class Reader:
-    """Someone who sees only the questions of their own threads, and those that name them or their roles."""
-
-    name: str
-    roles: Collection[str]
-
-
 def page(
     session: Session,
     reader: Reader | None,
     thread_id: str | None,
-    after: tuple[float, str, str] | None,
+    after: InboxPosition | None,
     limit: int,
-) -> tuple[list[Item], int, tuple[float, str, str] | None]:
+) -> tuple[list[Item], int, InboxPosition | None]:
     """Oldest first. With them, how many there are in all, and the `after` of the next page."""
     where, values = _OPEN, list[Any](_NOT_FOR_PEOPLE)
     if reader:
@@ -74,35 +47,35 @@ def by_graph(session: Session) -> dict[str, tuple[int, float]]:
     return {row["graph"]: (row["n"], row["since"]) for row in session.rows(sql, _NOT_FOR_PEOPLE)}
 
 
-def names(session: Session, reader: Reader, thread_id: str, question_id: str) -> bool:
+def is_addressed_to(session: Session, reader: Reader, thread_id: str, interrupt_id: str) -> bool:
     """Whether this question, open or not, was put to the reader."""
     named, marks = audiences.including(reader.name, reader.roles)
     sql = f"SELECT 1 FROM perdure_questions q WHERE q.thread_id = ? AND q.id = ? AND {named}"
-    return session.row(sql, [thread_id, question_id, *marks]) is not None
+    return session.row(sql, [thread_id, interrupt_id, *marks]) is not None
 
 
 def _item(session: Session, row: Row) -> Item:
-    question = interrupts.from_row(row)
-    shown = question.as_interrupt(question.data)
+    interrupt = interrupts.from_row(row)
+    shown = interrupt.as_interrupt(interrupt.data)
     sql = (
         "SELECT DISTINCT sender FROM perdure_answers WHERE thread_id = ? AND question_id = ? AND verdict = ?"
     )
     votes = (
-        session.rows(sql, [row["thread_id"], question.id, "accepted"])
-        if question.kind is InterruptKind.APPROVAL
+        session.rows(sql, [row["thread_id"], interrupt.id, "accepted"])
+        if interrupt.kind is InterruptKind.APPROVAL
         else []
     )
     return Item(
         thread=row["thread_id"],
         graph=row["graph"],
         owner=row["owner"],
-        id=question.id,
-        kind=question.kind.value,
-        node=question.node,
+        id=interrupt.id,
+        kind=interrupt.kind.value,
+        node=interrupt.node,
         value=shown.value,
-        response_schema=question.schema,
+        response_schema=interrupt.schema,
         asked_at=datetime.fromtimestamp(row["asked_at"], UTC),
         expires_at=shown.expires_at,
-        escalated_to=question.escalated_to,
+        escalated_to=interrupt.escalated_to,
         approved_by=sorted(vote["sender"] for vote in votes),
     )

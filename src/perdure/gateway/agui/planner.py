@@ -8,23 +8,20 @@ from ag_ui.core import RunAgentInput
 
 from perdure.core.codec.digest import digest
 from perdure.core.text import brief
-from perdure.core.types import graph_version
+from perdure.core.types.agui import LogEnd, Run
+from perdure.core.types.graph_version import GraphVersion
 from perdure.core.types.shape import Shape
-from perdure.core.types.thread import ThreadRecord
 from perdure.gateway.agui import messages
 from perdure.gateway.agui.messages import FIELD, Message
-from perdure.storage.database import Session
-from perdure.storage.tables import agui_runs, events, snapshots, versions
-from perdure.storage.tables.agui_runs import Run
 
-_SPOKEN = ("user", "assistant", "tool", "system", "developer")
+_ROLES = ("user", "assistant", "tool", "system", "developer")
 
 
 class Planner:
     def __init__(self, request: RunAgentInput, shape: Shape) -> None:
         self._request, self._fields = request, shape.fields
         every = [each.model_dump(by_alias=True) for each in request.messages]
-        self._history: list[Message] = [each for each in every if each["role"] in _SPOKEN]
+        self._history: list[Message] = [each for each in every if each["role"] in _ROLES]
         self._is_chat = shape.fields is None or FIELD in shape.fields
         self._given = forwarded(request).get("input")
         self._state: dict[str, Any] = request.state if isinstance(request.state, dict) else {}
@@ -43,18 +40,17 @@ class Planner:
             run.warnings.append(f"The graph has no field {FIELD!r}. Give its input as the request's state.")
         return run
 
-    def later(self, session: Session, thread: ThreadRecord, *, may_edit: bool) -> Run:
+    def later(self, end: LogEnd, graph: GraphVersion | None, *, may_edit: bool) -> Run:
         """`may_edit`: a changed state alone is enough for a new turn."""
-        head, closed = events.head(session, thread.id), events.last_step_closed(session, thread.id)
-        state, last = snapshots.at(session, thread.id, head), agui_runs.latest_turn(session, thread.id)
+        state, last, closed = end.state, end.last_sent, end.last_step_closed
         held = state[FIELD] if isinstance(state.get(FIELD), list) else []
         transcript = [messages.from_state(item, place) for place, item in enumerate(held)]
-        on_its_way = last.messages if last and (closed <= last.after or not self._is_chat) else []
+        unsaved = last.messages if last and (closed <= last.after or not self._is_chat) else []
         new = self._new_messages(transcript, [*transcript, *(last.messages if last else ())])
-        edits = self._edits(state, versions.load(session, thread.code.version))
+        edits = self._edits(state, graph)
 
-        run = Run(self.asks, origin=closed, after=head)
-        run.messages = [*on_its_way, *new] if self._is_chat else self._history
+        run = Run(self.asks, origin=closed, after=end.head)
+        run.messages = [*unsaved, *new] if self._is_chat else self._history
         run.is_out_of_order = self._is_chat and not messages.keeps_order(
             self._history, [*transcript, *run.messages]
         )
@@ -72,24 +68,18 @@ class Planner:
         new = []
         for message in self._history[spoke_at + 1 :]:
             # Under an id that is taken, a reducer would overwrite the older message.
-            renamed, gist = (
-                message | {"id": digest(message["id"], messages.gist(message))},
-                messages.gist(message),
-            )
+            gist = messages.gist(message)
+            renamed = message | {"id": digest(message["id"], gist)}
             is_wanted = message["role"] == "user" or message.get("toolCallId") in awaited
             if is_wanted and (message["id"], gist) not in seen and renamed["id"] not in taken:
                 new.append(renamed if message["id"] in taken else message)
         return new
 
-    def _edits(self, state: Mapping[str, Any], known: graph_version.GraphVersion | None) -> dict[str, Any]:
+    def _edits(self, state: Mapping[str, Any], known: GraphVersion | None) -> dict[str, Any]:
         """A reducer would add what is sent to what it has. So it gets only items added to its list."""
         edits = {}
         for name, value in self._state.items():
-            if (
-                not self._takes(name)
-                or (name in state and state[name] == value)
-                or (value is None and name not in state)
-            ):
+            if not self._takes(name) or state.get(name) == value:
                 continue
             field, held = known.fields.get(name) if known else None, state.get(name)
             if field is None or field.channel == "LastValue" or held is None:

@@ -5,12 +5,12 @@ from typing import Any
 
 from ag_ui import core as ui
 
+from perdure.control.reads import apply_changes
+from perdure.core.types.agui import Run
 from perdure.core.types.status import ENDED, Event
 from perdure.gateway.agui import messages
 from perdure.gateway.agui.messages import FIELD
 from perdure.gateway.agui.transcript import Events, Transcript
-from perdure.storage.tables import events, snapshots
-from perdure.storage.tables.agui_runs import Run
 
 
 class Translator:
@@ -36,7 +36,7 @@ class Translator:
             yield ui.CustomEvent(name="perdure.warning", value=warning)
         if self._state:
             yield ui.StateSnapshotEvent(snapshot=self.state)
-        yield from self.transcript.introduce(is_out_of_order=self._run.is_out_of_order)
+        yield from self.transcript.begin(is_out_of_order=self._run.is_out_of_order)
         for name in self._steps.values():
             yield ui.StepStartedEvent(step_name=name)
 
@@ -56,20 +56,20 @@ class Translator:
                 yield from transcript.close(data["message"])
             case "message_dropped":
                 yield from transcript.drop(lambda _, id: id == data["message"])
-            case events.STARTED:
+            case "step_started":
                 yield from self._end_step(data["step"], is_done=False)
                 yield self._start_step(data)
-            case events.FINISHED:
+            case "step_finished":
                 yield from self._end_step(data["step"], is_done=data["outcome"] == "done")
-            case events.STATE:
+            case "state":
                 yield from self._change(data["changes"], closes_step=data["checkpoint"] is not None)
             case "custom":
                 yield ui.CustomEvent(name=data["name"] or "custom", value=data["value"])
             case "retrying":
                 yield ui.CustomEvent(name="perdure.retrying", value=data)
-            case events.STATUS:
+            case "status":
                 if data["state"] in ENDED:
-                    yield from transcript.settle(is_news=False)
+                    yield from transcript.close_step(is_news=False)
                     yield from self._end_steps()
                 yield ui.CustomEvent(name="perdure.status", value=data)
 
@@ -97,20 +97,18 @@ class Translator:
             yield ui.StepFinishedEvent(step_name=self._steps.popitem()[1])
 
     def _change(self, changes: list[dict[str, Any]], *, closes_step: bool) -> Events:
-        before, self._state = self._state, snapshots.changed(self._state, changes)
+        before, self._state = self._state, apply_changes(self._state, changes)
         for change in changes:
             if change["field"] == FIELD:
                 self.transcript.save(self._state.get(FIELD), change.get("keep", 0))
         if closes_step:
-            yield from self.transcript.settle(is_news=bool(before))
+            yield from self.transcript.close_step(is_news=bool(before))
             yield from self._end_steps()
         elif any(change["field"] == FIELD for change in changes):
             yield from self.transcript.snapshot()
         if not before:
             yield ui.StateSnapshotEvent(snapshot=self.state)
-        elif patch := [
-            op for each in changes if each["field"] != FIELD for op in _patch(each, before, self._state)
-        ]:
+        elif patch := [op for c in changes if c["field"] != FIELD for op in _patch(c, before, self._state)]:
             yield ui.StateDeltaEvent.model_validate({"delta": patch})
 
 

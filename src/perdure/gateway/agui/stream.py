@@ -7,15 +7,14 @@ from typing import Any
 
 from ag_ui import core as ui
 
+from perdure.control import agui_runs, reads
 from perdure.core.errors import Unknown
+from perdure.core.types.agui import Run
 from perdure.core.types.status import Event, State
 from perdure.gateway.agui import messages, resumes
-from perdure.gateway.agui.translating import Translator
-from perdure.gateway.context import Reached
+from perdure.gateway.agui.translator import Translator
+from perdure.gateway.context import ThreadAccess
 from perdure.gateway.replies import frame
-from perdure.storage.database import Session
-from perdure.storage.tables import events, interrupts, results, snapshots, threads
-from perdure.storage.tables.agui_runs import Run
 
 _OPENERS = {
     "RUN_STARTED": "runId",
@@ -33,9 +32,9 @@ class Numbering:
         self._seen, self._count = seen, 0
         self._open: dict[tuple[str, str], dict[str, Any]] = {}
 
-    def frames(self, told: Iterable[ui.BaseEvent], *, is_last: bool = False) -> str:
+    def frames(self, events: Iterable[ui.BaseEvent], *, is_last: bool = False) -> str:
         frames = []
-        for event in told:
+        for event in events:
             data: dict[str, Any] = event.model_dump(by_alias=True)
             kind, self._count = data["type"].value, self._count + 1
             if self._count > self._seen or is_last:
@@ -57,42 +56,37 @@ def started(thread_id: str, run_id: str) -> ui.BaseEvent:
 
 
 class Stream:
-    def __init__(self, at: Reached, run_id: str, run: Run, seen: int) -> None:
+    def __init__(self, at: ThreadAccess, run_id: str, run: Run, seen: int) -> None:
         self._at, self._run_id, self._run, self._numbering = at, run_id, run, Numbering(seen)
         self.has_ended = False
 
     async def chunks(self) -> AsyncGenerator[str, None]:
         at, run, frames = self._at, self._run, self._numbering.frames
         yield frames([started(at.record.id, self._run_id)])
-        state, status = await at.client._database.read(self._origin)
+        state, status = await agui_runs.origin(at.backend, at.record.id, run)
         translator, has_begun = Translator(run, state), run.origin >= run.after
         if has_begun:
             yield frames(translator.begin())
         try:
-            async with aclosing(at.thread._batches(at.record, run.origin, follow=True)) as batches:
+            async with aclosing(reads.stream(at.backend, at.record, run.origin, follow=True)) as batches:
                 while not (has_begun and status and self._ends_at(status)):
-                    told: list[str] = []
+                    parts: list[str] = []
                     for event in await anext(batches):
-                        status = event if event.type == events.STATUS else status
+                        status = event if event.type == "status" else status
                         translated = list(translator.feed(event))
                         if has_begun:
-                            told.append(frames(translated))
+                            parts.append(frames(translated))
                         elif has_begun := event.number >= run.after:
-                            told.append(frames(translator.begin()))
+                            parts.append(frames(translator.begin()))
                         if has_begun and status and self._ends_at(status):
                             break
-                    yield "".join(told)
+                    yield "".join(parts)
             closing = frames(translator.finish())
-            last = await at.client._database.read(lambda session: self._last(session, status, translator))
+            last = await self._last(status, translator)
         except Unknown:
             closing, last = "", ui.RunErrorEvent(message="The thread has been deleted.", code="deleted")
         self.has_ended = True
         yield closing + frames([last], is_last=True)
-
-    def _origin(self, session: Session) -> tuple[dict[str, Any], Event | None]:
-        id, run = self._at.record.id, self._run
-        statuses = events.between(session, id, events.STATUS, run.ends_from or 0, run.origin)
-        return snapshots.at(session, id, run.origin), statuses[-1] if statuses else None
 
     def _ends_at(self, status: Event) -> bool:
         """A thread that sleeps, or waits for a callback, goes on by itself. So its run does too."""
@@ -103,9 +97,9 @@ class Stream:
             return bool(status.data["turn"] >= (run.turn or 0))
         return bool(state != State.WAITING or status.data["questions"])
 
-    def _last(self, session: Session, status: Event, translator: Translator) -> ui.BaseEvent:
+    async def _last(self, status: Event, translator: Translator) -> ui.BaseEvent:
         thread_id, state, reason = self._at.record.id, status.data["state"], status.data["reason"]
-        transcript, result = translator.transcript.whole, None
+        backend, transcript, result = self._at.backend, translator.transcript.whole, None
         outcome: Any
         if state in (State.FAILED, State.BLOCKED):
             return ui.RunErrorEvent(message=reason or f"The thread is {state}.", code=state)
@@ -114,18 +108,15 @@ class Stream:
         elif state == State.COMPLETED:
             calls = [call["id"] for call in messages.open_calls(transcript)]
             outcome = ui.RunFinishedSuccessOutcome(pending_tool_call_ids=calls or None)
-            if threads.get(session, thread_id).run.number == status.data["turn"]:
-                result = results.read_json(session, thread_id, "result")
+            result = await reads.result_of_run(backend, thread_id, status.data["turn"])
             if isinstance(result, dict) and translator.has_messages:
                 result = {name: value for name, value in result.items() if name != messages.FIELD} or None
         else:
-            asked = (interrupts.find(session, thread_id, id) for id in status.data["questions"])
+            asked = [await reads.find_interrupt(backend, thread_id, id) for id in status.data["questions"]]
             listed = [resumes.as_interrupt(each, transcript) for each in asked if each]
             if state == State.PAUSED:
                 listed.append(
-                    ui.Interrupt(
-                        id=f"{resumes.PAUSED}{status.number}", reason="perdure:paused", message=reason
-                    )
+                    ui.Interrupt(id=resumes.pause_id(status), reason="perdure:paused", message=reason)
                 )
             outcome = ui.RunFinishedInterruptOutcome(interrupts=listed)
         return ui.RunFinishedEvent(thread_id=thread_id, run_id=self._run_id, outcome=outcome, result=result)

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from rich.text import Text
 
-from perdure.cli.output.screen import Screen
+from perdure.cli.output.screen import Rows, Screen
 from perdure.core.text import brief, printable, readable
 from perdure.core.types.replay import Change, Checkpoint, Replay, Step
 from perdure.core.types.status import Effect
@@ -28,13 +28,11 @@ def history(screen: Screen, checkpoints: Sequence[Checkpoint]) -> None:
         for line in [*_changes(each.changes, 100, 20), *notes]:
             screen.print(Text(f"{indent}  ") + line)
     if last := next((each for each in reversed(checkpoints) if not each.namespace), None):
-        screen.print(Text(printable(f"Next: {wording.names(last.next) or 'nothing'}"), "dim"))
+        screen.say(f"Next: {wording.names(last.next) or 'nothing'}", "dim")
 
 
 def effects_ahead(screen: Screen, effects: Sequence[Effect]) -> None:
-    if screen.as_json:
-        screen.json(effects)
-    elif not effects:
+    if not effects:
         screen.say("No effect would happen again.")
     else:
         choice = {True: "reused: it has a business key", False: "as --effects says"}
@@ -47,7 +45,7 @@ def effects_ahead(screen: Screen, effects: Sequence[Effect]) -> None:
 
 def replay(screen: Screen, report: Replay) -> None:
     with_run = any(event["run"] > 1 for step in report.steps for event in step.events)
-    rows: list[list[str | Text]] = [
+    rows: Rows = [
         [
             Text("✓", "green") if step.agree else Text("✗", "bold red"),
             wording.label(step.namespace, step.step),
@@ -60,16 +58,13 @@ def replay(screen: Screen, report: Replay) -> None:
     screen.say("")
     for name, did in (("Temporal", report.temporal), ("LangGraph", report.langgraph)):
         if did:
-            screen.print(
-                Text.assemble((name, "bold"), f" read {wording.size(did.bytes_read)} in {did.seconds:.2f} s.")
-            )
+            read = f" read {wording.size(did.bytes_read)} in {did.seconds:.2f} s."
+            screen.print(Text.assemble((name, "bold"), read))
             screen.print(Text.assemble(("  Ran again: ", "dim"), did.ran_again))
             screen.print(Text.assemble(("  Reused:    ", "dim"), did.reused))
     for note in report.notes[report.executed :]:  # the first was shown before the nodes ran
         screen.print(Text(note, "yellow"))
-    screen.print(
-        Text(f"\n{printable(wording.verdict(report))}", "bold green" if report.agree else "bold red")
-    )
+    screen.say(f"\n{wording.verdict(report)}", "bold green" if report.agree else "bold red")
     if found := report.divergence:
         screen.say(found.problem + (" Recorded → replayed:" if found.diff else ""))
         for line in _changes(found.diff, 300, 20):
@@ -81,18 +76,11 @@ def _temporal(step: Step, with_run: bool) -> Text:
     for event in step.events:
         if not wording.is_bookkeeping(event):
             attempts = f" attempt {event['attempts']}" if (event.get("attempts") or 0) > 1 else ""
-            said = brief(event["outcome"] or "", _WIDTH)
+            name = brief(wording.event_name(event), _WIDTH), "bold" if event["kind"] == "activity" else "cyan"
+            ids, outcome = wording.event_ids(event, with_run), brief(event["outcome"] or "", _WIDTH)
+            worker = f" {brief(event['worker'], 40)}" if event.get("worker") else ""
             lines.append(
-                Text.assemble(
-                    (f"{wording.event_ids(event, with_run)} ", "dim"),
-                    (
-                        brief(wording.event_name(event), _WIDTH),
-                        "bold" if event["kind"] == "activity" else "cyan",
-                    ),
-                    f" {said}",
-                    (attempts, "yellow"),
-                    (f" {brief(event['worker'], 40)}" if event.get("worker") else "", "dim"),
-                )
+                Text.assemble((f"{ids} ", "dim"), name, f" {outcome}", (attempts, "yellow"), (worker, "dim"))
             )
     return Text("\n").join(lines)
 

@@ -1,0 +1,143 @@
+"""Stopping a thread, changing it, and giving it more to do."""
+
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from perdure.cli.app import command
+from perdure.cli.arguments import By, Input, Message, Reason, ThreadId, Values, Wait, read_json
+from perdure.cli.output import reports
+from perdure.cli.process import Exit
+from perdure.core.errors import Refused
+from perdure.core.types.limits import Budget
+from perdure.core.types.status import State
+
+if TYPE_CHECKING:
+    from perdure.cli.invocation import Invocation
+
+
+@command()
+async def send(
+    cli: "Invocation",
+    id: ThreadId,
+    input: Input = None,
+    message: Message = None,
+    request_id: Annotated[
+        str | None, typer.Option(metavar="ID", help="Sending the same one again adds no turn.")
+    ] = None,
+    if_busy: Annotated[str, typer.Option(metavar="POLICY", help="reject, enqueue or interrupt.")] = "reject",
+    by: By = None,
+    wait: Wait = False,
+) -> Exit:
+    """Give a thread a new turn."""
+    if (input is None) == (message is None):
+        raise Refused("Give the turn as either --input JSON or --message TEXT.")
+    given = read_json("--input", input, {"messages": [{"role": "user", "content": message}]})
+    policy: Any = if_busy  # the client checks it
+    return await cli.act(id, lambda t: t.send(given, request_id=request_id, if_busy=policy, by=by), wait)
+
+
+@command()
+async def pause(
+    cli: "Invocation", id: ThreadId, reason: Reason = None, by: By = None, wait: Wait = False
+) -> None:
+    """Stop a thread where it is, until `resume`."""
+    thread = await cli.thread(id)
+    await thread.pause(by=by, reason=reason)
+    await cli.await_stop(thread, wait)
+
+
+@command()
+async def update(
+    cli: "Invocation", id: ThreadId, values: Values = None, message: Message = None, by: By = None
+) -> None:
+    """Edit the state of a thread at rest."""
+    given = read_json("--values", values)
+    async with cli.worker_if_needed(thread := await cli.thread(id)):
+        await thread.update(given, message=message, by=by)
+        await cli.show(thread)  # it stays suspended, which is no news: nobody is asked anything
+
+
+@command()
+async def resume(
+    cli: "Invocation", id: ThreadId, message: Message = None, by: By = None, wait: Wait = False
+) -> Exit:
+    """Go on after a pause or a breakpoint."""
+    async with cli.worker_if_needed(thread := await cli.thread(id)):
+        if message is not None:
+            if (state := (await thread.status()).state) is not State.PAUSED:
+                raise Refused(f"Thread {id!r} is {state}, not paused.")
+            await thread.update(message=message, by=by)
+        await thread.resume(by=by)
+        return await cli.carry_on(thread, wait)
+
+
+@command()
+async def cancel(
+    cli: "Invocation", id: ThreadId, reason: Reason = None, by: By = None, wait: Wait = False
+) -> None:
+    """Stop a thread for good. It undoes nothing."""
+    thread = await cli.thread(id)
+    await thread.cancel(by=by, reason=reason)
+    await cli.await_stop(thread, wait)
+
+
+@command()
+async def compensate(cli: "Invocation", id: ThreadId, by: By = None, wait: Wait = False) -> Exit:
+    """Undo an ended thread's effects, latest first."""
+    code = await cli.act(id, lambda t: t.compensate(by=by), wait)
+    # It is done if the thread is as it was, even if that is "failed".
+    return code if (await cli.backend.thread(id)).lifecycle.compensating else Exit.DONE
+
+
+@command()
+async def callback(
+    cli: "Invocation",
+    id: ThreadId,
+    name: Annotated[str, typer.Argument(help="As given to perdure.wait_for().", show_default=False)],
+    value: Annotated[
+        str | None, typer.Option(metavar="JSON", help="JSON, @FILE or -. Default: null.")
+    ] = None,
+    by: By = None,
+    wait: Wait = False,
+) -> Exit:
+    """Deliver an outside callback."""
+    given = read_json("--value", value)
+    return await cli.act(id, lambda t: t.callback(name, given, by=by), wait)
+
+
+@command()
+async def budget(
+    cli: "Invocation",
+    id: ThreadId,
+    steps: Annotated[int | None, typer.Option(metavar="N", help="Runs of nodes.")] = None,
+    seconds: Annotated[str | None, typer.Option(metavar="TIME", help="Time spent in nodes.")] = None,
+    tokens: Annotated[int | None, typer.Option(metavar="N", help="In and out.")] = None,
+    cost: Annotated[float | None, typer.Option(metavar="AMOUNT", help="At perdure.toml's prices.")] = None,
+    effects: Annotated[int | None, typer.Option(metavar="N", help="Declared effects.")] = None,
+    agent: Annotated[str | None, typer.Option(metavar="NODE", help="Set this agent's limits.")] = None,
+    by: By = None,
+    wait: Wait = False,
+) -> Exit:
+    """Show what a thread has used, or set new totals."""
+    limits = Budget(steps=steps, seconds=seconds, tokens=tokens, cost=cost, effects=effects)
+    if limits != Budget():
+        return await cli.act(id, lambda t: t.set_budget(limits, agent=agent, by=by), wait)
+    usage = await (await cli.thread(id)).usage()
+    cli.screen.result([each for each in usage if agent in (None, each.agent)], reports.usage)
+    return Exit.DONE
+
+
+@command()
+async def deadline(
+    cli: "Invocation",
+    id: ThreadId,
+    time: Annotated[
+        str, typer.Argument(help="From now, as 2h or 3d; a date; or `none`.", show_default=False)
+    ],
+    by: By = None,
+) -> None:
+    """Set or remove a thread's deadline."""
+    thread = await cli.thread(id)
+    await thread.set_deadline(None if time == "none" else time, by=by)
+    await cli.show(thread)

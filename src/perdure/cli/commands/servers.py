@@ -1,0 +1,240 @@
+"""The commands that stay up: workers and the gateway."""
+
+import asyncio
+import gc
+import os
+import secrets
+import shlex
+import socket
+from collections.abc import Mapping, Sequence
+from enum import StrEnum
+from functools import partial
+from typing import TYPE_CHECKING, Annotated, Any
+from urllib.parse import quote
+
+import typer
+
+from perdure.cli.app import command
+from perdure.cli.arguments import Ignore, Targets
+from perdure.cli.output.screen import Screen
+from perdure.core.errors import Refused
+from perdure.core.settings import Settings, load_settings
+from perdure.engine.loader.project import Project
+from perdure.engine.loader.targets import Target, resolve
+
+if TYPE_CHECKING:
+    from perdure.cli.invocation import Invocation
+    from perdure.gateway.options import Options
+
+PORT = 8420
+
+Host = Annotated[
+    str, typer.Option(metavar="ADDRESS", help="Where the gateway listens. 0.0.0.0 is everywhere.")
+]
+
+
+class Format(StrEnum):
+    TEXT = "text"
+    JSON = "json"
+
+
+LogFormat = Annotated[
+    Format, typer.Option(envvar="PERDURE_LOG_FORMAT", help="json: one object on each line of standard error.")
+]
+
+
+def _screen(flags: dict[str, Any]) -> Screen:
+    if flags["log_format"] is Format.TEXT:
+        return Screen()
+    from perdure.cli.output.logs import JsonLog
+
+    return JsonLog()
+
+
+_server = command(screen=_screen, json_flag=False, is_server=True)
+
+
+@_server
+async def worker(
+    cli: "Invocation",
+    targets: Targets = None,
+    deployment: Annotated[
+        str | None,
+        typer.Option(metavar="NAME", help="Use Temporal's worker versioning. It needs --build-id."),
+    ] = None,
+    build_id: Annotated[
+        str | None, typer.Option(metavar="ID", help="This code's version, such as a commit.")
+    ] = None,
+    drain: Annotated[
+        float | None,
+        typer.Option(min=0, metavar="SECONDS", help="How long tasks may run on after SIGTERM. Default: 5."),
+    ] = None,
+    metrics_port: Annotated[
+        int | None,
+        typer.Option(min=0, max=65535, metavar="N", help="Serve Prometheus metrics there, with no sign-in."),
+    ] = None,
+    metrics_host: Annotated[str | None, typer.Option(metavar="ADDRESS", help="Default: 127.0.0.1.")] = None,
+    log_format: LogFormat = Format.TEXT,
+    ignore: Ignore = None,
+) -> None:
+    """Serve graphs until stopped."""
+    settings = {"deployment": deployment, "build_id": build_id, "drain_seconds": drain}
+    settings |= {"metrics_port": metrics_port, "metrics_host": metrics_host}
+    process = _Process(cli)
+    names = await process.start(resolve(targets or (), ignore or ()), settings)
+    cli.screen.note(f"Worker ready: {', '.join(names)}", "bold green")
+    await process.until_stopped()
+
+
+@_server
+async def serve(
+    cli: "Invocation",
+    targets: Annotated[
+        list[str] | None,
+        typer.Argument(metavar="[TARGET]...", help="Also be a worker for these graphs.", show_default=False),
+    ] = None,
+    port: Annotated[
+        int, typer.Option(min=0, max=65535, metavar="N", help="0 takes any that is free.")
+    ] = PORT,
+    host: Host = "127.0.0.1",
+    log_format: LogFormat = Format.TEXT,
+    ignore: Ignore = None,
+) -> None:
+    """Serve AG-UI, the REST API and the console.
+
+    It needs PERDURE_TOKEN, or sign-in under [gateway] in perdure.toml.
+    """
+    from perdure.gateway import options, server
+
+    graphs = resolve(targets, ignore or ()) if targets else []
+    if not targets and (project := Project.here()):
+        project.report_unhonoured(ignore or ())
+        project.apply_env()
+    chosen = options.read_options(load_settings(), graphs[0].config if graphs else None)
+    chosen.require_credentials()
+    process, listener = _Process(cli), cli.enter_context(server.listen(host, port, chosen))
+    if names := await process.start(graphs, {}):
+        cli.screen.note(f"Worker ready: {', '.join(names)}", "bold green")
+    cli.screen.note(f"Gateway ready: {await process.open_gateway(listener, chosen)}", "bold green")
+    await process.until_stopped()
+
+
+@_server
+async def dev(
+    cli: "Invocation",
+    targets: Targets = None,
+    port: Annotated[
+        int | None,
+        typer.Option(min=0, max=65535, metavar="N", help=f"The gateway's. Default: {PORT}, if it is free."),
+    ] = None,
+    host: Host = "127.0.0.1",
+    temporal_port: Annotated[
+        int, typer.Option(min=1, max=64535, metavar="N", help="If it is free. The UI's is 1000 higher.")
+    ] = 7233,
+    log_format: LogFormat = Format.TEXT,
+    ignore: Ignore = None,
+) -> None:
+    """A worker, the console and Temporal, all on this machine."""
+    from perdure.gateway import options, server
+
+    graphs, settings, note = resolve(targets or (), ignore or ()), load_settings(), cli.screen.note
+    token = settings.token or _token_of_home(settings)
+    chosen = options.read_options(settings.model_copy(update={"token": token}), graphs[0].config)
+    try:
+        listener = cli.enter_context(server.listen(host, PORT if port is None else port, chosen))
+    except Refused:
+        listener = cli.enter_context(server.listen(host, port or 0, chosen))
+    process = _Process(cli)
+    names = await process.start(graphs, {}, temporal_port)
+    address = await process.open_gateway(listener, chosen)
+    note(f"AG-UI       {address}/agui/{quote(names[0], safe='')}")
+    # A token of the user's own may be in use elsewhere, so it stays out of the log.
+    link = f"{address}/, with PERDURE_TOKEN" if settings.token else f"{address}/#token={token}"
+    note(f"Sign in     {link}", "bold")
+    note(f"Worker ready: {', '.join(names)}", "bold green")
+    note(f"In another terminal: perdure start {shlex.quote(names[0])} --input JSON --wait")
+    await process.until_stopped()
+
+
+def _token_of_home(settings: Settings) -> str:
+    """It is kept, so that a browser stays signed in across restarts."""
+    path = settings.made_home() / "token"
+    with open(path, "a+", opener=lambda path, flags: os.open(path, flags, 0o600)) as file:
+        file.seek(0)
+        if not (token := file.read().strip()):
+            file.write(token := secrets.token_urlsafe(32))
+    return token
+
+
+class _Process:
+    """The parts that one command keeps up."""
+
+    def __init__(self, cli: "Invocation") -> None:
+        self._cli, self._screen = cli, cli.screen
+        self._parts: list[asyncio.Future[None]] = []
+
+    async def start(
+        self, targets: Sequence[Target], settings: Mapping[str, Any], temporal_port: int | None = None
+    ) -> list[str]:
+        """Connect, and be a worker for `targets` if there are any. Returns their names."""
+        loaded, screen = [(target, target.load()) for target in targets], self._screen
+        await self._cli.connect(apply_env=False, **settings)
+        backend = self._cli.backend
+        graphs = [target.served(graph, backend.settings.build_id) for target, graph in loaded]
+        if (port := backend.settings.metrics_port) is not None:
+            self._open_metrics(port)
+        await backend.warm_up(ui=temporal_port is not None, port=temporal_port or 0)
+        if graphs:
+            from perdure import worker
+
+            observe = partial(screen.progress, with_thread=True)
+            working = worker.serve(backend, graphs, observe=observe, drain=backend.settings.drain_seconds)
+            self._parts.append(await self._cli.enter_async_context(working))
+        await self._describe(wants_ui=temporal_port is not None)
+        return [graph.name for graph in graphs]
+
+    def _open_metrics(self, port: int) -> None:
+        from perdure.control import metrics
+
+        backend = self._cli.backend
+
+        def is_ready() -> bool:
+            """It does not wait for the nodes' loop, which may be blocked in a worker that is well."""
+            return bool(self._parts) and all(asyncio.run(backend.health()).values())
+
+        serving = metrics.serving(backend.database, backend.settings.metrics_host, port, is_ready)
+        self._screen.note(f"Metrics     {self._cli.enter_context(serving)}")
+
+    async def open_gateway(self, listener: socket.socket, options: "Options") -> str:
+        from perdure.gateway import server
+
+        backend = self._cli.backend
+        target = None if backend.server else await backend.target()
+        serving = server.serving(listener, backend.settings, target, options, backend.graphs)
+        self._parts.append(await self._cli.enter_async_context(serving))
+        return server.address_of(listener)
+
+    async def until_stopped(self) -> None:
+        # A workflow that leaves the cache is old garbage, which start-up's thresholds would let pile up.
+        gc.freeze()
+        gc.set_threshold(10_000, 2, 2)
+        try:
+            for broken in (await asyncio.wait(self._parts, return_when=asyncio.FIRST_COMPLETED))[0]:
+                broken.result()
+        except asyncio.CancelledError:
+            if self._cli.backend.graphs:
+                seconds = self._cli.backend.settings.drain_seconds
+                self._screen.note(f"Draining: running tasks have up to {seconds:g} s.")
+            raise
+
+    async def _describe(self, *, wants_ui: bool) -> None:
+        backend, server, note = self._cli.backend, self._cli.backend.server, self._screen.note
+        note(f"Temporal    {(await backend.target())['target_host']}{' (embedded)' if server else ''}")
+        if server and (server.ui or wants_ui):
+            note(f"Its UI      {server.ui or 'off: the server was already up. Start `dev` first'}")
+        note(f"Database    {backend.database.name}")
+        note(f"Task queue  {backend.settings.task_queue}")
+        if backend.graphs and (name := backend.settings.deployment) and (build := backend.settings.build_id):
+            note(f"Deployment  {name}, build {build}. It takes new threads after:")
+            flags = f"--deployment-name {shlex.quote(name)} --build-id {shlex.quote(build)}"
+            note(f"            temporal worker deployment set-current-version {flags}")

@@ -1,0 +1,50 @@
+"""The records of AG-UI runs. With them and the event log, any gateway process makes the same stream."""
+
+from typing import Any
+
+from perdure.control.backend import Backend
+from perdure.core.types.agui import LogEnd, Run
+from perdure.core.types.status import Event
+from perdure.storage.database import Session
+from perdure.storage.tables import agui_runs, events, snapshots
+
+
+async def find(backend: Backend, thread_id: str, run_id: str) -> Run | None:
+    return await backend.database.read(lambda session: agui_runs.find(session, thread_id, run_id))
+
+
+async def save(backend: Backend, thread_id: str, run_id: str, run: Run) -> Run:
+    """Store a run, and return the record that stands, which may be that of an identical request."""
+    return await backend.database.write(lambda session: agui_runs.save(session, thread_id, run_id, run))
+
+
+async def forget(backend: Backend, thread_id: str, run_id: str) -> None:
+    """Delete the record of a run that was refused, so that its id can be used again."""
+    await backend.database.write(lambda session: agui_runs.forget(session, thread_id, run_id))
+
+
+async def may_be_first(backend: Backend, thread_id: str, run_id: str) -> bool:
+    """Return whether no run has given the thread an input yet, or this one is on record."""
+    return await backend.database.read(
+        lambda s: not agui_runs.last_sent(s, thread_id) or bool(agui_runs.find(s, thread_id, run_id))
+    )
+
+
+async def log_end(backend: Backend, thread_id: str) -> LogEnd:
+    def read(session: Session) -> LogEnd:
+        head, closed = events.head(session, thread_id), events.last_step_closed(session, thread_id)
+        return LogEnd(
+            head, closed, snapshots.at(session, thread_id, head), agui_runs.last_sent(session, thread_id)
+        )
+
+    return await backend.database.read(read)
+
+
+async def origin(backend: Backend, thread_id: str, run: Run) -> tuple[dict[str, Any], Event | None]:
+    """Return the state at the run's origin, and the last status before it that could end the run."""
+
+    def read(session: Session) -> tuple[dict[str, Any], Event | None]:
+        statuses = events.between(session, thread_id, events.STATUS, run.ends_from or 0, run.origin)
+        return snapshots.at(session, thread_id, run.origin), statuses[-1] if statuses else None
+
+    return await backend.database.read(read)

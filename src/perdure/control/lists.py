@@ -1,0 +1,110 @@
+"""Reads that span threads: their lists, the inbox, the graphs and the metrics."""
+
+import asyncio
+from collections.abc import Mapping
+from typing import Any
+
+from perdure.control import reconciler
+from perdure.control.backend import Backend
+from perdure.core.errors import Refused
+from perdure.core.types.lists import Graph, InboxPosition, Item, Reader, Summary, ThreadPosition
+from perdure.core.types.status import State, Status
+from perdure.core.types.thread import ThreadRecord
+from perdure.core.validation import checked_name
+from perdure.storage.database import Session
+from perdure.storage.tables import catalogue, inbox, threads
+from perdure.threads.status import moment, read_status
+
+
+async def statuses(
+    backend: Backend, state: str | None, graph: str | None, limit: int | None, typed: bool, **filters: Any
+) -> list[Status]:
+    """List whole statuses, newest first, with running threads reconciled. `filters`: owner and metadata."""
+    if state is not None and state not in list(State):
+        raise Refused(f"There is no state {state!r}. The states are {', '.join(State)}.")
+    if limit is not None and limit < 0:
+        raise Refused("The limit cannot be negative.")
+    graph = graph and checked_name("graph name", graph)
+    if filters.get("owner"):
+        checked_name("owner's name", filters["owner"])
+    wanted = State(state) if state else None
+    found = await backend.database.read(lambda s: threads.newest(s, wanted, graph, limit, **filters))
+    found = [await reconciler.reconcile(backend, r) if r.state is State.RUNNING else r for r in found]
+    matching = [record for record in found if state in (None, record.state)]
+    return await backend.database.read(lambda s: [read_status(s, record, typed) for record in matching])
+
+
+async def thread_page(
+    backend: Backend,
+    reader: Reader | None,
+    before: ThreadPosition | None,
+    limit: int,
+    *,
+    state: State | None,
+    graph: str | None,
+    owner: str | None,
+    metadata: Mapping[str, Any],
+) -> tuple[list[Summary], ThreadPosition | None]:
+    """Return a page of the threads that `reader` sees, newest first, and the `before` of the next page."""
+    graph = checked_name("graph name", graph) if graph else None
+    owner = checked_name("owner's name", owner) if owner else None
+    if reader and owner not in (None, reader.name):
+        return [], None
+    owner = reader.name if reader else owner
+
+    def read(session: Session) -> tuple[list[Summary], ThreadPosition | None]:
+        found = threads.newest(
+            session, state, graph, limit + 1, owner=owner, metadata=metadata, before=before
+        )
+        last = found[limit - 1] if len(found) > limit else None
+        following = (last.info.created_at, last.id) if last else None
+        return [_summary(session, each) for each in found[:limit]], following
+
+    return await backend.database.read(read)
+
+
+async def inbox_page(
+    backend: Backend, reader: Reader | None, thread_id: str | None, after: InboxPosition | None, limit: int
+) -> tuple[list[Item], int, InboxPosition | None]:
+    """Return a page of the inbox, oldest first, how many items it has in all, and the next `after`."""
+    thread_id = checked_name("thread id", thread_id) if thread_id else None
+    return await backend.database.read(lambda session: inbox.page(session, reader, thread_id, after, limit))
+
+
+async def graphs(backend: Backend) -> list[Graph]:
+    """List the graphs that workers on the task queue have served."""
+    queue = backend.settings.task_queue
+    found = await backend.database.read(lambda session: catalogue.every(session, queue))
+    served = await asyncio.gather(*(backend.is_served(queue, each.name) for each in found))
+    return [
+        Graph(each.name, dict(each.shape.fields or {}) or None, list(each.shape.required), has_worker)
+        for each, has_worker in zip(found, served, strict=True)
+    ]
+
+
+async def find_graph(backend: Backend, task_queue: str, name: str) -> catalogue.Listing | None:
+    """Look a graph up. None if no worker has served the queue yet, and `Refused` if they lack this graph."""
+    return await backend.database.read(lambda session: catalogue.look_up(session, task_queue, name))
+
+
+async def metrics(backend: Backend) -> bytes:
+    """Return the metrics in Prometheus's text format."""
+    from prometheus_client import generate_latest
+
+    from perdure.control.metrics import registry
+
+    return await backend.database.offload(lambda: generate_latest(registry(backend.database)))
+
+
+def _summary(session: Session, thread: ThreadRecord) -> Summary:
+    return Summary(
+        id=thread.id,
+        graph=thread.run.graph,
+        state=thread.state,
+        reason=thread.lifecycle.reason,
+        owner=thread.info.owner,
+        metadata=threads.read_metadata(session, thread.id),
+        turn=thread.run.number,
+        created_at=moment(thread.info.created_at),
+        updated_at=moment(thread.updated_at),
+    )

@@ -1,0 +1,144 @@
+"""Reads of one thread, for the client, the commands and any HTTP API. They check nobody's access.
+
+`typed` gives interrupts' values their Python types, which may import the user's modules.
+"""
+
+from collections.abc import AsyncGenerator, Callable
+from contextlib import suppress
+from functools import partial
+from typing import Any
+
+from perdure.control import launch, reconciler, runs, waits
+from perdure.control.backend import Backend
+from perdure.core.codec.decoding import decode
+from perdure.core.errors import BadValue, Refused, ThreadFailed
+from perdure.core.types.graph_version import GraphVersion
+from perdure.core.types.lists import Reader
+from perdure.core.types.status import ENDED, AuditEntry, Effect, Event, Interrupt, State, Status, Usage
+from perdure.core.types.thread import ThreadRecord
+from perdure.storage.database import Session
+from perdure.storage.tables import events, inbox, interrupts, results, snapshots, threads, versions
+from perdure.threads import reports
+from perdure.threads.status import read_status
+
+apply_changes = snapshots.changed
+"""Applies a `state` event's changes to a snapshot, for a reader that keeps one current."""
+
+
+async def find(backend: Backend, thread_id: str) -> ThreadRecord | None:
+    return await backend.database.read(lambda session: threads.find(session, thread_id))
+
+
+async def reconciled(backend: Backend, thread_id: str) -> ThreadRecord:
+    """Read a thread's row, repaired if Temporal has lost its workflow."""
+    return await reconciler.reconcile(backend, await backend.thread(thread_id))
+
+
+async def status(backend: Backend, thread_id: str, typed: bool) -> Status:
+    await reconciled(backend, thread_id)
+    return await backend.database.read(lambda s: read_status(s, threads.get(s, thread_id), typed))
+
+
+async def wait(backend: Backend, thread_id: str, typed: bool, until: Callable[[Status], bool]) -> Status:
+    """Return the status once the thread is not running and `until` holds."""
+
+    def once_over(session: Session) -> Status | None:
+        if (record := threads.get(session, thread_id)).state is State.RUNNING:
+            return None
+        now = read_status(session, record, typed)
+        return now if now.state is not State.RUNNING and until(now) else None
+
+    found, has_waited = await waits.until_status(backend, thread_id, once_over)
+    if has_waited and found.state in ENDED and backend.is_connected:
+        await launch.await_close(backend, thread_id)  # the caller may be about to stop the only worker
+    return found
+
+
+async def result(backend: Backend, thread_id: str, typed: bool) -> Any:
+    """Wait for the thread's result, and decode it."""
+    # A thread that waits with no interrupt is asleep, or awaits a callback.
+    now = await wait(backend, thread_id, typed, lambda s: s.state is not State.WAITING or bool(s.interrupts))
+    if now.state in (State.FAILED, State.CANCELLED):
+        raise ThreadFailed(f"Thread {thread_id!r} is {now.state}. {now.error or now.reason}")
+    if now.state is not State.COMPLETED:
+        raise Refused(f"Thread {thread_id!r} has no result yet: it is {now.state}. {now.reason}")
+    try:
+        return await backend.database.read(lambda s: decode(results.encoded_result(s, thread_id) or b""))
+    except BadValue as error:
+        raise BadValue(
+            f"The result cannot be read here: {error}. `status().result` has it as JSON."
+        ) from None
+
+
+async def result_of_run(backend: Backend, thread_id: str, number: int) -> Any:
+    """Return a completed run's result as JSON data, or None if a later run has begun."""
+
+    def read(session: Session) -> Any:
+        is_latest = threads.get(session, thread_id).run.number == number
+        return results.read_json(session, thread_id, "result") if is_latest else None
+
+    return await backend.database.read(read)
+
+
+def stream(
+    backend: Backend, thread: ThreadRecord, after: int, follow: bool
+) -> AsyncGenerator[list[Event], None]:
+    """Yield batches of events until the thread is not running or, with `follow`, for ever."""
+    return backend.streams.batches(thread, after, follow, partial(reconciler.reconcile, backend))
+
+
+async def events_after(backend: Backend, thread_id: str, number: int, limit: int) -> list[Event]:
+    return await backend.database.read(lambda session: events.after(session, thread_id, number, limit))
+
+
+async def last_status_event(backend: Backend, thread_id: str) -> Event | None:
+    return await backend.database.read(lambda session: events.latest(session, thread_id, events.STATUS))
+
+
+async def snapshot(backend: Backend, thread_id: str) -> tuple[dict[str, Any], int]:
+    """Return the state that the thread's events add up to, and the number of the last that it includes."""
+
+    def read(session: Session) -> tuple[dict[str, Any], int] | None:
+        last = events.latest(session, thread_id, events.STATE)
+        return (snapshots.at(session, thread_id, last.number), last.number) if last else None
+
+    if found := await backend.database.read(read):
+        return found
+    with suppress(Refused):  # it may be older than its log
+        timeline = await runs.timeline(backend, thread_id)
+        return timeline.state(timeline.named(None)), 0
+    return {}, 0
+
+
+async def open_interrupts(backend: Backend, thread_id: str) -> list[Interrupt]:
+    """List the unanswered interrupts of every kind, with their values as JSON data."""
+    found = await backend.database.read(lambda session: interrupts.unanswered(session, thread_id))
+    return [each.as_interrupt(each.data) for each in found]
+
+
+async def find_interrupt(
+    backend: Backend, thread_id: str, id: str, *, if_open: bool = False
+) -> Interrupt | None:
+    """Return an interrupt with its value as JSON data. Without `if_open`, it may have been answered."""
+    found = await backend.database.read(lambda session: interrupts.find(session, thread_id, id))
+    return found.as_interrupt(found.data) if found and (found.is_open or not if_open) else None
+
+
+async def is_addressed_to(backend: Backend, reader: Reader, thread_id: str, interrupt_id: str) -> bool:
+    return await backend.database.read(lambda s: inbox.is_addressed_to(s, reader, thread_id, interrupt_id))
+
+
+async def graph_version(backend: Backend, thread: ThreadRecord) -> GraphVersion | None:
+    return await backend.database.read(lambda session: versions.load(session, thread.code.version))
+
+
+async def usage(backend: Backend, thread_id: str) -> list[Usage]:
+    return await backend.database.read(lambda s: reports.read_usage(s, threads.get(s, thread_id)))
+
+
+async def effects(backend: Backend, thread_id: str) -> list[Effect]:
+    return await backend.database.read(lambda s: reports.read_effects(s, threads.get(s, thread_id)))
+
+
+async def audit(backend: Backend, thread_id: str) -> list[AuditEntry]:
+    return await backend.database.read(lambda s: reports.read_audit(s, threads.get(s, thread_id)))
