@@ -15,6 +15,18 @@ from perdure.core.validation import MAX_VALUE_BYTES, too_large
 _SOURCES = "JSON, @FILE, or - for standard input."
 
 
+def option(usage: str, help: str, **more: Any) -> Any:
+    """Declare a flag as help shows it, such as "--message -m TEXT". With no placeholder, Typer picks one."""
+    *names, last = usage.split()
+    if last.startswith("-"):
+        return typer.Option(*names, last, help=help, **more)
+    return typer.Option(*names, metavar=last, help=help, **more)
+
+
+def argument(help: str, **more: Any) -> Any:
+    return typer.Argument(help=help, show_default=False, **more)
+
+
 def login_name() -> str | None:
     with suppress(KeyError, OSError):
         return getpass.getuser()
@@ -25,64 +37,37 @@ def _or_login_name(given: str | None) -> str | None:
     return given or login_name()
 
 
-ThreadId = Annotated[str, typer.Argument(metavar="ID", help="The thread's id.", show_default=False)]
-NewId = Annotated[
-    str | None,
-    typer.Option("--id", metavar="ID", help="The thread's id. Using it again attaches. Default: random."),
-]
-Input = Annotated[str | None, typer.Option("--input", metavar="JSON", help=f"The graph's input: {_SOURCES}")]
-Context = Annotated[
-    str | None, typer.Option("--context", metavar="JSON", help="The run's context, likewise.")
-]
+ThreadId = Annotated[str, argument("The thread's id.", metavar="ID")]
+NewId = Annotated[str | None, option("--id ID", "The thread's id. Using it again attaches. Default: random.")]
+Input = Annotated[str | None, option("--input JSON", f"The graph's input: {_SOURCES}")]
+Context = Annotated[str | None, option("--context JSON", "The run's context, likewise.")]
 Config = Annotated[
-    str | None,
-    typer.Option(
-        "--config", metavar="JSON", help="configurable, metadata, tags, recursion_limit and so on, likewise."
-    ),
+    str | None, option("--config JSON", "configurable, metadata, tags, recursion_limit and so on, likewise.")
 ]
-Budget = Annotated[
-    str | None,
-    typer.Option("--budget", metavar="JSON", help="Limits on steps, seconds, tokens, cost and effects."),
-]
-Deadline = Annotated[
-    str | None,
-    typer.Option("--deadline", metavar="TIME", help="Fail if not finished by then: 2h, 3d or a date."),
-]
-Timers = Annotated[
-    str | None,
-    typer.Option("--timers", metavar="JSON", help="Reminders, escalation and expiry of its questions."),
-]
-Values = Annotated[str | None, typer.Option(metavar="JSON", help="State fields, for their reducers.")]
-Reason = Annotated[str | None, typer.Option("--reason", metavar="TEXT", help="For the status and the audit.")]
-Message = Annotated[
-    str | None,
-    typer.Option("--message", "-m", metavar="TEXT", help="A user's message, for the field `messages`."),
-]
-DryRun = Annotated[bool, typer.Option("--dry-run", help="Show what would happen, and change nothing.")]
-Value = Annotated[
-    str, typer.Option("--value", metavar="JSON", help=f"The answer: {_SOURCES}", show_default=False)
-]
+Budget = Annotated[str | None, option("--budget JSON", "Limits on steps, seconds, tokens, cost and effects.")]
+Deadline = Annotated[str | None, option("--deadline TIME", "Fail if not finished by then: 2h, 3d or a date.")]
+Timers = Annotated[str | None, option("--timers JSON", "Reminders, escalation and expiry of its questions.")]
+Values = Annotated[str | None, option("--values JSON", "State fields, for their reducers.")]
+Reason = Annotated[str | None, option("--reason TEXT", "For the status and the audit.")]
+Message = Annotated[str | None, option("--message -m TEXT", "A user's message, for the field `messages`.")]
+DryRun = Annotated[bool, option("--dry-run", "Show what would happen, and change nothing.")]
+Value = Annotated[str, option("--value JSON", f"The answer: {_SOURCES}", show_default=False)]
 By = Annotated[
-    str | None,
-    typer.Option(
-        "--by", metavar="NAME", callback=_or_login_name, help="Who you are. Default: your login name."
-    ),
+    str | None, option("--by NAME", "Who you are. Default: your login name.", callback=_or_login_name)
 ]
-Roles = Annotated[list[str] | None, typer.Option("--role", metavar="ROLE", help="A role that you decide in.")]
-InterruptId = Annotated[str, typer.Argument(help="From `perdure status ID`.", show_default=False)]
-Wait = Annotated[bool, typer.Option("--wait", help="Stay until the thread ends or stops for a person.")]
-AsJson = Annotated[bool, typer.Option("--json", help="Print JSON, and nothing else on standard output.")]
+Roles = Annotated[list[str] | None, option("--role ROLE", "A role that you decide in.")]
+InterruptId = Annotated[str, argument("From `perdure status ID`.")]
+Wait = Annotated[bool, option("--wait", "Stay until the thread ends or stops for a person.")]
+AsJson = Annotated[bool, option("--json", "Print JSON, and nothing else on standard output.")]
 Targets = Annotated[
     list[str] | None,
-    typer.Argument(
+    argument(
+        "[NAME=]FILE.py:attr, [NAME=]module:attr, or a name in langgraph.json (default: all).",
         metavar="[TARGET]...",
-        help="[NAME=]FILE.py:attr, [NAME=]module:attr, or a name in langgraph.json (default: all).",
-        show_default=False,
     ),
 ]
 Ignore = Annotated[
-    list[str] | None,
-    typer.Option("--ignore", metavar="KEY", help="Run without this key of langgraph.json, such as auth."),
+    list[str] | None, option("--ignore KEY", "Run without this key of langgraph.json, such as auth.")
 ]
 
 

@@ -101,7 +101,7 @@ class Invocation(AsyncExitStack):
             if progress.thread == thread_id:
                 self.screen.progress(progress)
 
-        served = target.served(graph, self.backend.settings.build_id)
+        served = targets.served(target, graph, self.backend.settings.build_id)
         async with serve(self.backend, [served], observe=observe, long_lived=False) as self._worker:
             yield
         self._worker = None

@@ -1,11 +1,15 @@
 """Finding the graph, and the project, that a command is about."""
 
 from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
 from perdure.core.errors import Refused
 from perdure.core.settings import load_settings
 from perdure.engine.loader.project import Project
 from perdure.engine.loader.targets import Target, find_config, resolve
+
+if TYPE_CHECKING:
+    from perdure.engine.loader.served import ServedGraph
 
 
 def apply_project_env() -> None:
@@ -20,6 +24,13 @@ def one(spec: str | None, ignore: Sequence[str] | None) -> Target:
     if len(found) > 1:
         raise Refused(f"Name the graph to run: {', '.join(target.name for target in found)}.")
     return found[0]
+
+
+def served(target: Target, graph: object, build: str | None, *, lend: bool = True) -> "ServedGraph":
+    """Put a loaded graph under the rules of its perdure.toml. This imports LangGraph."""
+    from perdure.engine.loader.served import from_target
+
+    return from_target(target, graph, build, lend=lend)
 
 
 def stored(source: str) -> Target:

@@ -21,9 +21,6 @@ from perdure.storage.tables import events, inbox, interrupts, results, snapshots
 from perdure.threads import reports
 from perdure.threads.status import read_status
 
-apply_changes = snapshots.changed
-"""Applies a `state` event's changes to a snapshot, for a reader that keeps one current."""
-
 
 async def find(backend: Backend, thread_id: str) -> ThreadRecord | None:
     return await backend.database.read(lambda session: threads.find(session, thread_id))

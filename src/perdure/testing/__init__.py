@@ -47,6 +47,9 @@ __all__ = [
     "perdure_time_skipping",
 ]
 
+_SETTINGS = ("home", "database_url", "task_queue", "lease_seconds", "max_attempts", "mode", "config")
+_SECRETS = ("signing_key", "encryption_key", "webhook_url", "webhook_secret")
+
 
 @dataclass(frozen=True, kw_only=True)
 class CrashRun:
@@ -110,22 +113,8 @@ class Harness:
     @property
     def environ(self) -> dict[str, str]:
         """The variables that give a `perdure` or `temporal` subprocess the same threads."""
-        return {
-            "TEMPORAL_ADDRESS": self.address,
-            "PERDURE_HOME": str(self.home),
-            "PERDURE_DATABASE_URL": self.database_url or "",
-            "PERDURE_TASK_QUEUE": self.task_queue,
-            "PERDURE_LEASE_SECONDS": str(self.lease_seconds),
-            "PERDURE_MAX_ATTEMPTS": str(self.max_attempts),
-            "PERDURE_MODE": self.mode,
-            "PERDURE_CONFIG": str(self.config or ""),
-            "PERDURE_SIGNING_KEY": self.signing_key or "",
-            "PERDURE_ENCRYPTION_KEY": self.encryption_key or "",
-            "PERDURE_WEBHOOK_URL": self.webhook_url or "",
-            "PERDURE_WEBHOOK_SECRET": self.webhook_secret or "",
-            "PERDURE_ARTIFACT_DIR": "",
-            "PERDURE_DEPLOYMENT": "",
-        }
+        given = {f"PERDURE_{name.upper()}": value for name, value in self._values().items()}
+        return {"TEMPORAL_ADDRESS": self.address} | {k: "" if v is None else str(v) for k, v in given.items()}
 
     async def skip(self, time: timedelta | float) -> None:
         """Move the time-skipping server's clock on, firing timers. It does not jump while a node runs."""
@@ -183,26 +172,15 @@ class Harness:
             runs.append(CrashRun(point=point, name=at, twice=twice, lost=lost, state=state, reason=reason))
         return CrashReport(runs)
 
+    def _values(self) -> dict[str, Any]:
+        """Return the settings by name. Those that are None must not come from the environment."""
+        unset = {"artifact_dir": None, "deployment": None}
+        return {name: getattr(self, name) for name in _SETTINGS + _SECRETS} | unset
+
     def _settings(self) -> "Settings":
         from perdure.core.settings import Settings
 
-        return Settings(
-            home=self.home,
-            database_url=self.database_url,
-            task_queue=self.task_queue,
-            lease_seconds=self.lease_seconds,
-            max_attempts=self.max_attempts,
-            mode=self.mode,
-            config=self.config,
-            signing_key=self.signing_key,
-            encryption_key=self.encryption_key,
-            webhook_url=self.webhook_url,
-            webhook_secret=self.webhook_secret,
-            artifact_dir=None,
-            deployment=None,
-            crash_at=None,
-            token=None,
-        )
+        return Settings(**self._values(), crash_at=None, token=None)
 
     def _serve(self, graphs: Mapping[str, Any], **options: Any) -> AbstractAsyncContextManager["Client"]:
         from perdure.sdk.embedded import serving

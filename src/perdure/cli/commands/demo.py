@@ -10,10 +10,8 @@ from collections.abc import Awaitable
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, TypeVar
 
-import typer
-
 from perdure.cli.app import command
-from perdure.cli.arguments import login_name
+from perdure.cli.arguments import login_name, option
 from perdure.cli.output.screen import Screen
 from perdure.cli.process import Exit, unless_broken
 from perdure.core.errors import Unavailable
@@ -30,8 +28,7 @@ LEASE_SECONDS = 2
 
 @command(screen=lambda flags: Screen(), json_flag=False)
 async def demo(
-    cli: "Invocation",
-    yes: Annotated[bool, typer.Option("--yes", "-y", help="Approve without being asked.")] = False,
+    cli: "Invocation", yes: Annotated[bool, option("--yes -y", "Approve without being asked.")] = False
 ) -> Exit:
     """Kill a worker mid-effect, and see one ticket."""
     from perdure.cli.prompts import confirm

@@ -2,11 +2,9 @@
 
 from typing import TYPE_CHECKING, Annotated
 
-import typer
-
 from perdure.cli import targets
 from perdure.cli.app import command
-from perdure.cli.arguments import By, InterruptId, Roles, ThreadId, Value, Wait, read_json
+from perdure.cli.arguments import By, InterruptId, Roles, ThreadId, Value, Wait, argument, option, read_json
 from perdure.cli.output import reports
 from perdure.cli.output.screen import Screen
 from perdure.cli.process import Exit
@@ -23,9 +21,7 @@ async def approve(
     cli: "Invocation",
     id: ThreadId,
     interrupt_id: InterruptId,
-    edit: Annotated[
-        str | None, typer.Option(metavar="JSON", help="An object of the arguments to change.")
-    ] = None,
+    edit: Annotated[str | None, option("--edit JSON", "An object of the arguments to change.")] = None,
     by: By = None,
     roles: Roles = None,
     wait: Wait = False,
@@ -43,9 +39,7 @@ async def reject(
     cli: "Invocation",
     id: ThreadId,
     interrupt_id: InterruptId,
-    reason: Annotated[
-        str | None, typer.Option(metavar="TEXT", help="For the audit, and for the graph.")
-    ] = None,
+    reason: Annotated[str | None, option("--reason TEXT", "For the audit, and for the graph.")] = None,
     by: By = None,
     roles: Roles = None,
     wait: Wait = False,
@@ -66,15 +60,9 @@ async def effects(cli: "Invocation", id: ThreadId) -> None:
 async def resolve(
     cli: "Invocation",
     id: ThreadId,
-    effect: Annotated[
-        str, typer.Argument(help="Its id or key, from `perdure effects ID`.", show_default=False)
-    ],
-    done: Annotated[
-        bool, typer.Option("--done/--not-done", help="What you found at the service.", show_default=False)
-    ],
-    receipt: Annotated[
-        str | None, typer.Option(metavar="JSON", help="With --done: what the effect returns.")
-    ] = None,
+    effect: Annotated[str, argument("Its id or key, from `perdure effects ID`.")],
+    done: Annotated[bool, option("--done/--not-done", "What you found at the service.", show_default=False)],
+    receipt: Annotated[str | None, option("--receipt JSON", "With --done: what the effect returns.")] = None,
     by: By = None,
     wait: Wait = False,
 ) -> Exit:

@@ -12,7 +12,18 @@ import typer
 
 from perdure.cli import targets
 from perdure.cli.app import command
-from perdure.cli.arguments import By, DryRun, Ignore, NewId, ThreadId, Values, Wait, read_json
+from perdure.cli.arguments import (
+    By,
+    DryRun,
+    Ignore,
+    NewId,
+    ThreadId,
+    Values,
+    Wait,
+    argument,
+    option,
+    read_json,
+)
 from perdure.cli.output import history as draw
 from perdure.cli.output.screen import Screen
 from perdure.cli.process import Exit
@@ -31,8 +42,7 @@ async def history(
     cli: "Invocation",
     id: ThreadId,
     at: Annotated[
-        str | None,
-        typer.Option(metavar="CHECKPOINT", help="Show the whole state at this id or step, or `latest`."),
+        str | None, option("--at CHECKPOINT", "Show the whole state at this id or step, or `latest`.")
     ] = None,
 ) -> None:
     """List a thread's checkpoints, with what changed."""
@@ -46,21 +56,17 @@ async def history(
 @command(screen=lambda flags: Screen(flags["as_json"] or flags["html"] == "-"))
 async def replay(
     cli: "Invocation",
-    source: Annotated[
-        str, typer.Argument(metavar="ID|FILE", help="A thread, or a file from `export`.", show_default=False)
-    ],
+    source: Annotated[str, argument("A thread, or a file from `export`.", metavar="ID|FILE")],
     graph: Annotated[
-        str | None,
-        typer.Option(metavar="TARGET", help="Default: where it was run from, or its name in langgraph.json."),
+        str | None, option("--graph TARGET", "Default: where it was run from, or its name in langgraph.json.")
     ] = None,
     execute: Annotated[
         bool,
-        typer.Option(
-            "--execute",
-            help="Run the nodes again too. That repeats model calls, and any undeclared side effect.",
+        option(
+            "--execute", "Run the nodes again too. That repeats model calls, and any undeclared side effect."
         ),
     ] = False,
-    html: Annotated[str | None, typer.Option(metavar="[FILE]", help="Write the report as one page.")] = None,
+    html: Annotated[str | None, option("--html [FILE]", "Write the report as one page.")] = None,
     ignore: Ignore = None,
 ) -> Exit:
     """Compare Temporal's replay with LangGraph's.
@@ -77,12 +83,16 @@ async def replay(
     if await _is_a_file(cli, source):
         record = read_file(Path(source))
         target = _target(record.graph, graph, None, ignore)
-        report = await replay_record(record, target.served(target.load(), None, lend=execute), execute)
+        report = await replay_record(
+            record, targets.served(target, target.load(), None, lend=execute), execute
+        )
     else:
         thread, known = await cli.thread(source), await cli.backend.thread(source)
         await cli.backend.warm_up()
         target = _target(known.run.graph, graph, known.code.source, ignore)
-        report = await thread.replay(target.served(target.load(), None, lend=execute), execute=execute)
+        report = await thread.replay(
+            targets.served(target, target.load(), None, lend=execute), execute=execute
+        )
     if html == "-":
         cli.screen.raw(page.render(report))
     elif html is None:
@@ -100,9 +110,7 @@ async def replay(
 async def export(
     cli: "Invocation",
     id: ThreadId,
-    output: Annotated[
-        Path | None, typer.Option("--output", "-o", metavar="FILE", help="Default: ID.perdure.gz")
-    ] = None,
+    output: Annotated[Path | None, option("--output -o FILE", "Default: ID.perdure.gz")] = None,
 ) -> None:
     """Write a thread to one file, for `replay`."""
     path = output or Path(re.sub(r"[^\w.-]|^[.-]", "_", id) + ".perdure.gz")
@@ -123,7 +131,7 @@ async def fork(
     id: NewId = None,
     values: Values = None,
     effects: Annotated[
-        str | None, typer.Option(metavar="reuse|anew", help="For effects that would happen again.")
+        str | None, option("--effects reuse|anew", "For effects that would happen again.")
     ] = None,
     dry_run: DryRun = False,
     by: By = None,

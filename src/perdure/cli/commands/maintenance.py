@@ -6,14 +6,13 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
-import typer
 from rich.text import Text
 
 from perdure.cli.app import command
-from perdure.cli.arguments import By, DryRun, Ignore, Targets, ThreadId
+from perdure.cli.arguments import By, DryRun, Ignore, Targets, ThreadId, argument, option
 from perdure.cli.output import reports
 from perdure.cli.process import Exit
-from perdure.cli.targets import apply_project_env, one
+from perdure.cli.targets import apply_project_env, one, served
 from perdure.core.durations import in_words
 from perdure.core.errors import Refused
 from perdure.core.settings import load_settings
@@ -33,7 +32,7 @@ async def check(cli: "Invocation", targets: Targets = None, ignore: Ignore = Non
 
     It exits 1 if any would block, or is already past a newly inserted node.
     """
-    graphs = [each.served(each.load(), None, lend=False) for each in resolve(targets or (), ignore or ())]
+    graphs = [served(each, each.load(), None, lend=False) for each in resolve(targets or (), ignore or ())]
     client = await cli.connect(apply_env=False)
     found = [finding for graph in graphs for finding in await client.check(graph.name, graph)]
     cli.screen.result(found, reports.findings, "fits", "open thread")
@@ -43,23 +42,16 @@ async def check(cli: "Invocation", targets: Targets = None, ignore: Ignore = Non
 @command()
 async def migrate(
     cli: "Invocation",
-    target: Annotated[
-        str | None, typer.Argument(help="The new graph, as for `run`.", show_default=False)
-    ] = None,
+    target: Annotated[str | None, argument("The new graph, as for `run`.")] = None,
     migration: Annotated[
-        str | None,
-        typer.Option(
-            "--with", metavar="FILE.py:attr", help="A perdure.Migration, or a function of the state."
-        ),
+        str | None, option("--with FILE.py:attr", "A perdure.Migration, or a function of the state.")
     ] = None,
-    rename: Annotated[
-        list[str] | None, typer.Option(metavar="OLD=NEW", help="A node that was renamed.")
-    ] = None,
+    rename: Annotated[list[str] | None, option("--rename OLD=NEW", "A node that was renamed.")] = None,
     answers: Annotated[
         str | None,
-        typer.Option(metavar="keep|ask-again", help="What to do with an answer whose question has changed."),
+        option("--answers keep|ask-again", "What to do with an answer whose question has changed."),
     ] = None,
-    ids: Annotated[list[str] | None, typer.Option("--id", metavar="ID", help="Only this thread.")] = None,
+    ids: Annotated[list[str] | None, option("--id ID", "Only this thread.")] = None,
     dry_run: DryRun = False,
     by: By = None,
     ignore: Ignore = None,
@@ -67,7 +59,7 @@ async def migrate(
     """Bring threads to a new version of their graph."""
     chosen = one(target, ignore)
     graph, wanted = (
-        chosen.served(chosen.load(), None, lend=False),
+        served(chosen, chosen.load(), None, lend=False),
         _migration(migration, rename or (), answers),
     )
     client = await cli.connect(apply_env=False)
@@ -81,13 +73,8 @@ async def migrate(
 @command()
 async def retention(
     cli: "Invocation",
-    period: Annotated[
-        str | None,
-        typer.Argument(help="Such as 7d, or `off`. Without it, the setting is shown.", show_default=False),
-    ] = None,
-    keys: Annotated[
-        str | None, typer.Option(metavar="TIME", help="For business keys. Default: 365d.")
-    ] = None,
+    period: Annotated[str | None, argument("Such as 7d, or `off`. Without it, the setting is shown.")] = None,
+    keys: Annotated[str | None, option("--keys TIME", "For business keys. Default: 365d.")] = None,
 ) -> None:
     """Set how long finished threads are kept."""
     from perdure.control.retention import policy_of
@@ -109,10 +96,10 @@ async def retention(
 async def prune(
     cli: "Invocation",
     older_than: Annotated[
-        str | None, typer.Option(metavar="TIME", help="Default: the retention that is set.")
+        str | None, option("--older-than TIME", "Default: the retention that is set.")
     ] = None,
     checkpoints: Annotated[
-        bool, typer.Option("--checkpoints", help="Keep the threads, and drop only their old checkpoints.")
+        bool, option("--checkpoints", "Keep the threads, and drop only their old checkpoints.")
     ] = False,
     dry_run: DryRun = False,
 ) -> None:

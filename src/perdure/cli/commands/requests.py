@@ -2,10 +2,19 @@
 
 from typing import TYPE_CHECKING, Annotated, Any
 
-import typer
-
 from perdure.cli.app import command
-from perdure.cli.arguments import By, Input, Message, Reason, ThreadId, Values, Wait, read_json
+from perdure.cli.arguments import (
+    By,
+    Input,
+    Message,
+    Reason,
+    ThreadId,
+    Values,
+    Wait,
+    argument,
+    option,
+    read_json,
+)
 from perdure.cli.output import reports
 from perdure.cli.process import Exit
 from perdure.core.errors import Refused
@@ -23,9 +32,9 @@ async def send(
     input: Input = None,
     message: Message = None,
     request_id: Annotated[
-        str | None, typer.Option(metavar="ID", help="Sending the same one again adds no turn.")
+        str | None, option("--request-id ID", "Sending the same one again adds no turn.")
     ] = None,
-    if_busy: Annotated[str, typer.Option(metavar="POLICY", help="reject, enqueue or interrupt.")] = "reject",
+    if_busy: Annotated[str, option("--if-busy POLICY", "reject, enqueue or interrupt.")] = "reject",
     by: By = None,
     wait: Wait = False,
 ) -> Exit:
@@ -94,10 +103,8 @@ async def compensate(cli: "Invocation", id: ThreadId, by: By = None, wait: Wait 
 async def callback(
     cli: "Invocation",
     id: ThreadId,
-    name: Annotated[str, typer.Argument(help="As given to perdure.wait_for().", show_default=False)],
-    value: Annotated[
-        str | None, typer.Option(metavar="JSON", help="JSON, @FILE or -. Default: null.")
-    ] = None,
+    name: Annotated[str, argument("As given to perdure.wait_for().")],
+    value: Annotated[str | None, option("--value JSON", "JSON, @FILE or -. Default: null.")] = None,
     by: By = None,
     wait: Wait = False,
 ) -> Exit:
@@ -110,12 +117,12 @@ async def callback(
 async def budget(
     cli: "Invocation",
     id: ThreadId,
-    steps: Annotated[int | None, typer.Option(metavar="N", help="Runs of nodes.")] = None,
-    seconds: Annotated[str | None, typer.Option(metavar="TIME", help="Time spent in nodes.")] = None,
-    tokens: Annotated[int | None, typer.Option(metavar="N", help="In and out.")] = None,
-    cost: Annotated[float | None, typer.Option(metavar="AMOUNT", help="At perdure.toml's prices.")] = None,
-    effects: Annotated[int | None, typer.Option(metavar="N", help="Declared effects.")] = None,
-    agent: Annotated[str | None, typer.Option(metavar="NODE", help="Set this agent's limits.")] = None,
+    steps: Annotated[int | None, option("--steps N", "Runs of nodes.")] = None,
+    seconds: Annotated[str | None, option("--seconds TIME", "Time spent in nodes.")] = None,
+    tokens: Annotated[int | None, option("--tokens N", "In and out.")] = None,
+    cost: Annotated[float | None, option("--cost AMOUNT", "At perdure.toml's prices.")] = None,
+    effects: Annotated[int | None, option("--effects N", "Declared effects.")] = None,
+    agent: Annotated[str | None, option("--agent NODE", "Set this agent's limits.")] = None,
     by: By = None,
     wait: Wait = False,
 ) -> Exit:
@@ -132,9 +139,7 @@ async def budget(
 async def deadline(
     cli: "Invocation",
     id: ThreadId,
-    time: Annotated[
-        str, typer.Argument(help="From now, as 2h or 3d; a date; or `none`.", show_default=False)
-    ],
+    time: Annotated[str, argument("From now, as 2h or 3d; a date; or `none`.")],
     by: By = None,
 ) -> None:
     """Set or remove a thread's deadline."""

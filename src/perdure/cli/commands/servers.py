@@ -12,11 +12,10 @@ from functools import partial
 from typing import TYPE_CHECKING, Annotated, Any
 from urllib.parse import quote
 
-import typer
-
 from perdure.cli.app import command
-from perdure.cli.arguments import Ignore, Targets
+from perdure.cli.arguments import Ignore, Targets, argument, option
 from perdure.cli.output.screen import Screen
+from perdure.cli.targets import served
 from perdure.core.errors import Refused
 from perdure.core.settings import Settings, load_settings
 from perdure.engine.loader.project import Project
@@ -28,9 +27,7 @@ if TYPE_CHECKING:
 
 PORT = 8420
 
-Host = Annotated[
-    str, typer.Option(metavar="ADDRESS", help="Where the gateway listens. 0.0.0.0 is everywhere.")
-]
+Host = Annotated[str, option("--host ADDRESS", "Where the gateway listens. 0.0.0.0 is everywhere.")]
 
 
 class Format(StrEnum):
@@ -39,7 +36,8 @@ class Format(StrEnum):
 
 
 LogFormat = Annotated[
-    Format, typer.Option(envvar="PERDURE_LOG_FORMAT", help="json: one object on each line of standard error.")
+    Format,
+    option("--log-format", "json: one object on each line of standard error.", envvar="PERDURE_LOG_FORMAT"),
 ]
 
 
@@ -59,21 +57,17 @@ async def worker(
     cli: "Invocation",
     targets: Targets = None,
     deployment: Annotated[
-        str | None,
-        typer.Option(metavar="NAME", help="Use Temporal's worker versioning. It needs --build-id."),
+        str | None, option("--deployment NAME", "Use Temporal's worker versioning. It needs --build-id.")
     ] = None,
-    build_id: Annotated[
-        str | None, typer.Option(metavar="ID", help="This code's version, such as a commit.")
-    ] = None,
+    build_id: Annotated[str | None, option("--build-id ID", "This code's version, such as a commit.")] = None,
     drain: Annotated[
-        float | None,
-        typer.Option(min=0, metavar="SECONDS", help="How long tasks may run on after SIGTERM. Default: 5."),
+        float | None, option("--drain SECONDS", "How long tasks may run on after SIGTERM. Default: 5.", min=0)
     ] = None,
     metrics_port: Annotated[
         int | None,
-        typer.Option(min=0, max=65535, metavar="N", help="Serve Prometheus metrics there, with no sign-in."),
+        option("--metrics-port N", "Serve Prometheus metrics there, with no sign-in.", min=0, max=65535),
     ] = None,
-    metrics_host: Annotated[str | None, typer.Option(metavar="ADDRESS", help="Default: 127.0.0.1.")] = None,
+    metrics_host: Annotated[str | None, option("--metrics-host ADDRESS", "Default: 127.0.0.1.")] = None,
     log_format: LogFormat = Format.TEXT,
     ignore: Ignore = None,
 ) -> None:
@@ -90,12 +84,9 @@ async def worker(
 async def serve(
     cli: "Invocation",
     targets: Annotated[
-        list[str] | None,
-        typer.Argument(metavar="[TARGET]...", help="Also be a worker for these graphs.", show_default=False),
+        list[str] | None, argument("Also be a worker for these graphs.", metavar="[TARGET]...")
     ] = None,
-    port: Annotated[
-        int, typer.Option(min=0, max=65535, metavar="N", help="0 takes any that is free.")
-    ] = PORT,
+    port: Annotated[int, option("--port N", "0 takes any that is free.", min=0, max=65535)] = PORT,
     host: Host = "127.0.0.1",
     log_format: LogFormat = Format.TEXT,
     ignore: Ignore = None,
@@ -124,12 +115,11 @@ async def dev(
     cli: "Invocation",
     targets: Targets = None,
     port: Annotated[
-        int | None,
-        typer.Option(min=0, max=65535, metavar="N", help=f"The gateway's. Default: {PORT}, if it is free."),
+        int | None, option("--port N", f"The gateway's. Default: {PORT}, if it is free.", min=0, max=65535)
     ] = None,
     host: Host = "127.0.0.1",
     temporal_port: Annotated[
-        int, typer.Option(min=1, max=64535, metavar="N", help="If it is free. The UI's is 1000 higher.")
+        int, option("--temporal-port N", "If it is free. The UI's is 1000 higher.", min=1, max=64535)
     ] = 7233,
     log_format: LogFormat = Format.TEXT,
     ignore: Ignore = None,
@@ -180,7 +170,7 @@ class _Process:
         loaded, screen = [(target, target.load()) for target in targets], self._screen
         await self._cli.connect(apply_env=False, **settings)
         backend = self._cli.backend
-        graphs = [target.served(graph, backend.settings.build_id) for target, graph in loaded]
+        graphs = [served(target, graph, backend.settings.build_id) for target, graph in loaded]
         if (port := backend.settings.metrics_port) is not None:
             self._open_metrics(port)
         await backend.warm_up(ui=temporal_port is not None, port=temporal_port or 0)

@@ -4,12 +4,10 @@ import uuid
 from contextlib import aclosing
 from typing import TYPE_CHECKING, Annotated, Any
 
-import typer
-
 from perdure.cli import arguments as flag
 from perdure.cli import targets
 from perdure.cli.app import command
-from perdure.cli.arguments import read_json
+from perdure.cli.arguments import argument, option, read_json
 from perdure.cli.output.events import EventLines
 from perdure.cli.output.screen import Screen
 from perdure.cli.process import Exit
@@ -19,19 +17,16 @@ if TYPE_CHECKING:
     from perdure.cli.invocation import Invocation
 
 SHOWN_THREADS = 50
+_TARGET = (
+    "[NAME=]FILE.py:attr, [NAME=]module:attr, or a name in langgraph.json. "
+    "Default: the graph of the thread --id, or that file's only one."
+)
 
 
 @command()
 async def run(
     cli: "Invocation",
-    target: Annotated[
-        str | None,
-        typer.Argument(
-            help="[NAME=]FILE.py:attr, [NAME=]module:attr, or a name in langgraph.json. "
-            "Default: the graph of the thread --id, or that file's only one.",
-            show_default=False,
-        ),
-    ] = None,
+    target: Annotated[str | None, argument(_TARGET)] = None,
     id: flag.NewId = None,
     input: flag.Input = None,
     context: flag.Context = None,
@@ -65,7 +60,7 @@ async def run(
 @command()
 async def start(
     cli: "Invocation",
-    graph: Annotated[str, typer.Argument(help="The graph's name on the workers.", show_default=False)],
+    graph: Annotated[str, argument("The graph's name on the workers.")],
     id: flag.NewId = None,
     input: flag.Input = None,
     context: flag.Context = None,
@@ -92,12 +87,8 @@ async def status(cli: "Invocation", id: flag.ThreadId) -> None:
 async def watch(
     cli: "Invocation",
     id: flag.ThreadId,
-    after: Annotated[
-        int, typer.Option(min=0, metavar="N", help="Leave out the events up to this number.")
-    ] = 0,
-    follow: Annotated[
-        bool, typer.Option("--follow", "-f", help="Stay through answers and later turns.")
-    ] = False,
+    after: Annotated[int, option("--after N", "Leave out the events up to this number.", min=0)] = 0,
+    follow: Annotated[bool, option("--follow -f", "Stay through answers and later turns.")] = False,
 ) -> Exit:
     """Show a thread's events, and then each as it happens."""
     thread, lines = await cli.thread(id), EventLines(cli.screen)
@@ -114,11 +105,9 @@ async def watch(
 @command("list")
 async def list_threads(
     cli: "Invocation",
-    state: Annotated[str | None, typer.Option(help="Only threads in this state, such as waiting.")] = None,
-    graph: Annotated[str | None, typer.Option(help="Only threads of this graph.")] = None,
-    limit: Annotated[
-        int | None, typer.Option(min=0, metavar="N", help="Default: 50, or all with --json.")
-    ] = None,
+    state: Annotated[str | None, option("--state", "Only threads in this state, such as waiting.")] = None,
+    graph: Annotated[str | None, option("--graph", "Only threads of this graph.")] = None,
+    limit: Annotated[int | None, option("--limit N", "Default: 50, or all with --json.", min=0)] = None,
 ) -> None:
     """List threads, newest first."""
     client, is_capped = await cli.connect(), limit is None and not cli.screen.as_json

@@ -5,7 +5,7 @@ from typing import Any
 
 from ag_ui import core as ui
 
-from perdure.control.reads import apply_changes
+from perdure.core import state_changes
 from perdure.core.types.agui import Run
 from perdure.core.types.status import ENDED, Event
 from perdure.gateway.agui import messages
@@ -97,7 +97,7 @@ class Translator:
             yield ui.StepFinishedEvent(step_name=self._steps.popitem()[1])
 
     def _change(self, changes: list[dict[str, Any]], *, closes_step: bool) -> Events:
-        before, self._state = self._state, apply_changes(self._state, changes)
+        before, self._state = self._state, state_changes.changed(self._state, changes)
         for change in changes:
             if change["field"] == FIELD:
                 self.transcript.save(self._state.get(FIELD), change.get("keep", 0))

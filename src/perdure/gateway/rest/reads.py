@@ -137,5 +137,10 @@ async def _graph_of(at: ThreadAccess) -> Any:
     listing = await lists.find_graph(backend, record.info.task_queue, record.run.graph)
     if (source := (listing and listing.source) or record.code.source) is None:
         raise Refused("The gateway does not have this graph's code. Use `perdure replay` where the code is.")
-    target = Target.model_validate_json(source)
-    return await asyncio.to_thread(lambda: target.served(target.load(), None, lend=False))
+
+    def load() -> Any:
+        from perdure.engine.loader.served import from_target
+
+        return from_target(target := Target.model_validate_json(source), target.load(), None, lend=False)
+
+    return await asyncio.to_thread(load)
