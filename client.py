@@ -33,7 +33,10 @@ _NONE: Any = object()
 
 
 class Client:
-    """Made by `Client.connect()` or `perdure.embedded()`. Close it, or use it in `async with`."""
+    """Starts and lists threads, and looks after all of a graph's threads at once.
+
+    Get one from `Client.connect()` or `perdure.embedded()`. Close it, or use it in `async with`.
+    """
 
     def __init__(self, _backend: Backend, /, *, _typed: bool = True) -> None:
         self._backend = _backend
@@ -42,7 +45,10 @@ class Client:
 
     @classmethod
     async def connect(cls) -> Self:
-        """Use the environment's settings. Raises `Unavailable` if Temporal or the database is away."""
+        """Make a client from the environment's settings: with none, the embedded server and SQLite.
+
+        Raises `Unavailable` if Temporal or the database cannot be reached.
+        """
         settings, target = load_settings(), configured_target()
         client = cls(await Backend.open(settings, target))
         if target is not None:
@@ -54,6 +60,7 @@ class Client:
         return client
 
     async def close(self) -> None:
+        """Close the connections. Threads go on wherever a worker serves them."""
         await self._backend.close()
 
     async def __aenter__(self) -> Self:
@@ -75,9 +82,18 @@ class Client:
         deadline: Duration | datetime | None = None,
         timers: Timers | None = None,
     ) -> "Thread":
-        """Start a thread, or attach to the one that the same request started. `by` is the requester.
+        """Start a thread. The same id, graph, input, context and config again attach to it instead.
 
-        Raises `Refused` for an unknown graph, input that does not fit, or an id in use by another request.
+        Args:
+            id: The id of the thread and of its workflow. Default: random.
+            config: Takes `configurable`, `metadata`, `tags`, `run_name`, `recursion_limit` and
+                `max_concurrency`. It is stored, as `context` is, so keep credentials out of both.
+            by: The requester, who owns the thread.
+            budget: Like `deadline` and `timers`, it is left as it is by an attach.
+
+        Raises `Refused` for an id that another request has used, a graph that no worker on the task queue
+        has served, or input that does not fit. Some checks need the graph's code, so it waits up to 3 s for
+        a running worker. If none makes them, bad input fails the thread later.
         """
         id = uuid.uuid4().hex if id is None else id
         request = StartRequest(id, graph, input, context, config, by, budget, deadline, timers)
@@ -85,7 +101,7 @@ class Client:
         return Thread(self, request.thread)
 
     def thread(self, id: str) -> "Thread":
-        """A handle on a thread. Whether it exists shows when the handle is used."""
+        """Return a handle on a thread. Whether it exists shows when the handle is used."""
         return Thread(self, checked_name("thread id", id))
 
     async def list(
@@ -97,13 +113,13 @@ class Client:
         owner: str | None = None,
         metadata: Mapping[str, Any] | None = None,
     ) -> builtins.list[Status]:
-        """Threads, newest first. `metadata` picks those whose config's metadata has all these entries."""
+        """List statuses, newest first. `metadata` picks threads whose config's metadata has all of it."""
         return await lists.statuses(
             self._backend, state, graph, limit, self._typed, owner=owner, metadata=metadata
         )
 
     async def check(self, name: str, graph: Any) -> builtins.list[Finding]:
-        """How `graph` would take each open thread of the graph called `name`. It changes nothing."""
+        """Report how `graph` would take each open thread of the graph called `name`. It changes nothing."""
         return await upgrades.check(self._backend, name, graph)
 
     async def migrate(
@@ -116,24 +132,33 @@ class Client:
         dry_run: bool = False,
         by: str | None = None,
     ) -> builtins.list[Finding]:
-        """Bring the threads of `name`, or those with these `ids`, to `graph`. Running ones are refused."""
+        """Migrate the threads of `name`, or those with these `ids`, to `graph`. Running ones are refused."""
         return await upgrades.migrate(self._backend, name, graph, migration, ids, dry_run, by)
 
     async def set_retention(self, threads: Duration | None, *, keys: Duration | None = None) -> None:
-        """Have a Temporal Schedule remove threads that finished this long ago. None turns it off."""
+        """Have a Temporal Schedule remove threads that ended this long ago. None turns it off.
+
+        `keys` is how long business keys are kept: 365 days at first, and never less than `threads`.
+        """
         await retention.set_policy(self._backend, threads, keys)
 
     async def prune(
         self, older_than: Duration | None = None, *, only_checkpoints: bool = False, dry_run: bool = False
     ) -> Pruned:
-        """Remove threads that finished longer ago than `older_than`, or than the retention that is set."""
+        """Remove threads that ended longer ago than `older_than`, or than the retention that is set.
+
+        With `only_checkpoints` the threads stay, and lose only their old checkpoints.
+        """
         return await retention.prune(
             self._backend, older_than, only_checkpoints=only_checkpoints, dry_run=dry_run
         )
 
 
 class Thread:
-    """A handle on one thread. It holds no state, so any process may make one at any time."""
+    """A handle on one thread. It holds no state, so any process may make one at any time.
+
+    A call that the thread's state does not allow raises `Refused`. `by` names the caller in the audit.
+    """
 
     def __init__(self, _client: Client, _id: str, /) -> None:
         self._client, self._backend, self._typed = _client, _client._backend, _client._typed
@@ -143,15 +168,15 @@ class Thread:
         return f"<perdure.Thread {self.id!r}>"
 
     async def status(self) -> Status:
-        """The thread now, from the database. It needs no worker."""
+        """Return the thread's status now, from the database. It needs no worker."""
         return await reads.status(self._backend, self.id, self._typed)
 
     async def wait(self) -> Status:
-        """Return once the thread is no longer running: it has ended, or is at rest."""
+        """Return the status once the thread has ended, or is waiting, paused or blocked."""
         return await reads.wait(self._backend, self.id, self._typed, lambda status: True)
 
     async def stream(self, *, after: int = 0, follow: bool = False) -> AsyncGenerator[Event, None]:
-        """Its events with numbers above `after`: those so far, then each as it happens.
+        """Yield the events with numbers above `after`: those so far, then each as it happens.
 
         It ends where `wait` would return. With `follow` it goes on, through answers and later turns.
         """
@@ -173,7 +198,7 @@ class Thread:
     async def answer(
         self, interrupt_id: str, value: Any, *, by: str | None = None, roles: Collection[str] = ()
     ) -> None:
-        """Answer an open interrupt. Sending the winning answer again succeeds.
+        """Answer an open interrupt, as `by` with these `roles`. Sending the winning answer again succeeds.
 
         Raises `Refused` if another answer won, the id is not open, or the value does not fit the schema.
         """
@@ -196,7 +221,7 @@ class Thread:
     async def reject(
         self, interrupt_id: str, *, by: str, roles: Collection[str] = (), reason: str | None = None
     ) -> None:
-        """Turn a guarded effect down. Its node gets `Rejected`, and a tool's model is told the reason."""
+        """Reject a guarded effect. Its node gets `Rejected`, and a tool's model is given the reason."""
         value = {"decision": "reject", "reason": reason}
         await self.answer(_an_approval(interrupt_id), value, by=by, roles=roles)
 
@@ -211,7 +236,7 @@ class Thread:
     async def update(
         self, values: Mapping[str, Any] | None = None, *, message: str | None = None, by: str | None = None
     ) -> None:
-        """Change the state of a thread at rest: `values` through its reducers, or add a user's `message`."""
+        """Edit a thread that is not running: put `values` through its reducers, or add a user's `message`."""
         body = {"values": dict(values) if isinstance(values, Mapping) else values, "message": message}
         update = await delivery.request(self._backend, self.id, "update", body, by)
         await delivery.await_update(self._backend, self.id, update)
@@ -232,7 +257,10 @@ class Thread:
         if_busy: Literal["reject", "enqueue", "interrupt"] = "reject",
         by: str | None = None,
     ) -> int:
-        """Give the thread a new turn, and return its number. The same `request_id` again adds nothing."""
+        """Give the thread a new turn, and return its number. The same `request_id` again adds nothing.
+
+        `if_busy` is for a thread that has not ended: refuse the turn, queue it, or stop the present one.
+        """
         body = {"input": input, "request_id": request_id, "if_busy": if_busy}
         return cast(int, (await delivery.request(self._backend, self.id, "send", body, by)).number)
 
@@ -241,15 +269,18 @@ class Thread:
         await delivery.request(self._backend, self.id, "callback", {"name": name, "value": value}, by)
 
     async def set_budget(self, budget: Budget, *, agent: str | None = None, by: str | None = None) -> None:
-        """Set these limits, and leave the others. A thread that they had blocked goes on."""
+        """Set these limits on the thread or on one `agent`, and leave the others.
+
+        A thread that the old limits had blocked goes on.
+        """
         await requests.set_budget(self._backend, self.id, budget, agent, by)
 
     async def set_deadline(self, deadline: Duration | datetime | None, *, by: str | None = None) -> None:
-        """A time from now, a moment, or None for no deadline."""
+        """Set when the thread fails if it has not ended: a time from now, a moment, or None for never."""
         await delivery.request(self._backend, self.id, "deadline", {"deadline": deadline}, by)
 
     async def usage(self) -> list[Usage]:
-        """What the thread, and each agent with a budget, has used and may use."""
+        """List what the thread, and each agent with a budget, has used and may use."""
         return await reads.usage(self._backend, self.id)
 
     async def delete(self) -> None:
@@ -257,11 +288,11 @@ class Thread:
         await requests.delete(self._backend, self.id)
 
     async def effects(self) -> list[Effect]:
-        """The ledger's entries for this thread, oldest first."""
+        """List the thread's effect records, oldest first."""
         return await reads.effects(self._backend, self.id)
 
     async def audit(self) -> list[AuditEntry]:
-        """Who decided what, and each refusal, oldest first."""
+        """List who decided what, and each refusal, oldest first."""
         return await reads.audit(self._backend, self.id)
 
     async def resolve(self, effect: str, *, done: bool, receipt: Any = _NONE, by: str | None = None) -> None:
@@ -279,11 +310,11 @@ class Thread:
         await runs.retry(self._backend, self.id)
 
     async def history(self) -> list[Checkpoint]:
-        """Its checkpoints, oldest first, with those of its subgraphs."""
+        """List the thread's checkpoints, oldest first, with those of its subgraphs."""
         return (await runs.timeline(self._backend, self.id)).history()
 
     async def values(self, checkpoint: str | int | None = None) -> dict[str, Any]:
-        """Its state as JSON data: now, or at a checkpoint's id or a step."""
+        """Return the thread's state as JSON data: now, or at a checkpoint's id or a step."""
         timeline = await runs.timeline(self._backend, self.id)
         return timeline.state(timeline.named(checkpoint))
 
@@ -298,19 +329,21 @@ class Thread:
     ) -> "Thread":
         """Start a new thread from a checkpoint's id or a step, with `values` put through the reducers.
 
-        Raises `Refused`, naming them, if effects would happen again and `effects` does not say what to do.
+        `effects` says whether effects that would happen again reuse their receipts, or are sent anew.
+        Raises `Refused`, naming them, if there are any and it is not given.
         """
         id = await runs.fork(self._backend, self.id, checkpoint, id, values, effects, by)
         return Thread(self._client, id)
 
     async def export(self, path: str | os.PathLike[str]) -> None:
-        """Write its history, checkpoints and ledger to one file, for `perdure.replay_export`."""
+        """Write the thread's history, checkpoints and ledger to one file, for `perdure.replay_export`."""
         await asyncio.to_thread(write_file, await record_of(self._backend, self.id), Path(path))
 
     async def replay(self, graph: Any = None, *, execute: bool = False) -> Replay:
-        """Replay both of its records and compare them. `graph` defaults to the one that this process serves.
+        """Replay Temporal's record and LangGraph's, and compare them. The thread is not changed.
 
-        With `execute` the nodes run again, which repeats model calls and any undeclared side effect.
+        `graph` defaults to the one that this process serves. With `execute` the nodes run again, which
+        repeats model calls and any undeclared side effect.
         """
         return await replay_thread(self._backend, self.id, graph, execute)
 

@@ -18,7 +18,7 @@ def main() -> None:
 
 
 def _with_html_target(arguments: list[str]) -> list[str]:
-    """`--html` with no file means standard output. Typer has no option whose value may be left out."""
+    """Rewrite `--html` with no file to mean standard output. Typer has no option with an optional value."""
     following = [*arguments[1:], "--"]
     return [
         "--html=-" if each == "--html" and following[at].startswith("--") else each

@@ -1,4 +1,4 @@
-"""The `perdure` command itself. `commands` has what it can do."""
+"""The Typer app, and the decorator that adds a command to it."""
 
 import inspect
 from collections.abc import Awaitable, Callable

@@ -72,6 +72,7 @@ Ignore = Annotated[
 
 
 def read_json(flag: str, given: str | None, default: Any = None) -> Any:
+    """Parse a flag's value: JSON, @FILE, a file named *.json, or - for standard input."""
     if given is None:
         return default
     if given == "-":

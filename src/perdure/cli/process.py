@@ -22,6 +22,8 @@ SYNC_NODE_THREADS = 256
 
 
 class Exit(IntEnum):
+    """The exit codes. STOPPED is for a thread that has stopped for a person."""
+
     DONE = 0
     FAILED = 1
     REFUSED = 2
@@ -35,7 +37,7 @@ class Exit(IntEnum):
 
 
 def execute(screen: Screen, command: Coroutine[Any, Any, Exit], *, is_server: bool) -> NoReturn:
-    """The first SIGINT or SIGTERM cancels the command, and a second ends the process at once."""
+    """Run a command and exit. A first SIGINT or SIGTERM cancels it, and a second ends the process."""
     screen.show_logs(of_temporal=is_server)
     loop = asyncio.new_event_loop()
     asyncio.set_event_loop(loop)

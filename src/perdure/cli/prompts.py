@@ -13,7 +13,7 @@ from perdure.core.types.status import Interrupt, State, Status
 
 
 async def ask(thread: Thread, status: Status, screen: Screen) -> bool:
-    """False if there is nothing to ask, or the person leaves it for later."""
+    """Ask what the thread waits for. Return False if there is nothing to ask, or it is left for later."""
     try:
         if status.state is State.PAUSED:
             if not await confirm(screen, f"\n{status.reason} Go on?"):
@@ -57,6 +57,7 @@ async def _ask_approval(thread: Thread, interrupt: Interrupt, screen: Screen) ->
 
 
 def _parsed(line: str) -> object:
+    """Take a typed line as JSON if it is JSON, and otherwise as text."""
     try:
         return parse_json(line, "The answer")
     except Refused:
@@ -66,7 +67,7 @@ def _parsed(line: str) -> object:
 
 
 async def _read(screen: Screen, prompt: str) -> str | None:
-    """From the terminal, without blocking the loop that nodes run on. None at the end of input."""
+    """Read a line without blocking the loop that nodes run on. Return None at the end of input."""
     screen.prompt(prompt)
     loop, ready = asyncio.get_running_loop(), asyncio.Event()
     loop.add_reader(sys.stdin, ready.set)

@@ -11,7 +11,7 @@ from urllib.parse import parse_qs, urlsplit
 
 @contextmanager
 def help_desk() -> Iterator[tuple[str, list[dict[str, Any]]]]:
-    """Yields its URL, on loopback, and its tickets."""
+    """Serve the desk on loopback, and yield its URL and its tickets."""
     tickets: list[dict[str, Any]] = []
 
     class Handler(BaseHTTPRequestHandler):

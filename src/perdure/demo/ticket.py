@@ -1,4 +1,4 @@
-"""The ticket flow, with its one effect declared."""
+"""The demo's graph, which files a ticket through one declared effect."""
 
 import json
 import os

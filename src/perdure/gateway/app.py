@@ -37,7 +37,13 @@ def create_app(
     origins: Sequence[str] | None = None,
     cancel_on_disconnect: bool | None = None,
 ) -> FastAPI:
-    """The gateway, to run or to mount. With no `client` it makes one from the environment's settings.
+    """Return the gateway as an ASGI app, to run or to mount: AG-UI, the REST API and the console.
+
+    Args:
+        client: Default: one made from the environment's settings at the first request.
+        authenticate: A sync or async function of the request, which returns a `Caller`, or None to refuse.
+        origins: The other sites whose pages may call it, each in full.
+        cancel_on_disconnect: Whether to cancel a running thread when the AG-UI client that drives it leaves.
 
     The keywords take the place of those in perdure.toml. Raises `Refused` if nobody could sign in.
     """
@@ -54,6 +60,7 @@ def create_app(
 
 
 def assemble(settings: Settings, options: Options, client: Client | None) -> FastAPI:
+    """Build the app. Every route is behind the guard, except those that it lists as open."""
     options.require_credentials()
     connection, authenticator = Connection(settings, client), Authenticator(options)
 

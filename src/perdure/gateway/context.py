@@ -1,4 +1,4 @@
-"""What routes are given: the client, the caller, and a thread that the caller may reach."""
+"""What routes are given: the client, the caller, and a thread that the caller may read or change."""
 
 import asyncio
 from dataclasses import dataclass
@@ -23,7 +23,7 @@ IDENTITY = "langgraph_auth_user_id"
 
 
 class Connection:
-    """The client that was given, or else one made at the first request, as a mounted app has no lifespan."""
+    """Holds the given client, or makes one at the first request, as a mounted app has no lifespan."""
 
     def __init__(self, settings: Settings, given: Client | None) -> None:
         self._settings, self._is_own, self._opening = settings, given is None, asyncio.Lock()
@@ -43,6 +43,8 @@ class Connection:
 
 @dataclass(frozen=True)
 class Access:
+    """A signed-in caller, with the client and the checks of what they may do."""
+
     client: Client
     caller: Caller
 
@@ -58,12 +60,13 @@ class Access:
             raise HTTPException(403, f"Only the role {callers.OPERATOR!r} may {to_do}.")
 
     def on_thread(self, thread_id: str, record: ThreadRecord | None) -> "ThreadAccess":
+        """Narrow this to a thread. One that the caller may not read looks like one that does not exist."""
         if record is None or not callers.may_read(self.caller, record):
             raise Unknown(f"There is no thread {thread_id!r}, or it is not yours.")
         return ThreadAccess(self.client, self.caller, record, self.client.thread(thread_id))
 
     def config_for(self, thread_id: str, given: dict[str, Any] | None) -> dict[str, Any]:
-        """With the caller's name in place of any identity that `given` claims."""
+        """Return a config with the caller's name in place of any identity that `given` claims."""
         config = StartRequest(thread_id, "graph", {}, None, given).options.config
         kept = {k: v for k, v in config["configurable"].items() if not k.startswith("langgraph_auth")}
         return {**config, "configurable": {**kept, IDENTITY: self.caller.name}}
@@ -71,10 +74,13 @@ class Access:
 
 @dataclass(frozen=True)
 class ThreadAccess(Access):
+    """A caller's access to a thread that they may read."""
+
     record: ThreadRecord
     thread: Thread
 
     def require_owner(self) -> None:
+        """Raise 403 unless the caller is the thread's owner or an operator."""
         if not callers.may_change(self.caller, self.record):
             raise HTTPException(403, "Only the thread's owner or an operator may do that.")
 

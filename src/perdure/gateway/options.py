@@ -17,7 +17,7 @@ from perdure.engine.loader.targets import find_config, load_reference
 from perdure.gateway.auth.callers import OPERATOR, Authenticate, Caller
 
 MIN_TOKEN_LENGTH = 16
-"""For a gateway that other machines can reach."""
+"""The shortest token for a gateway that other machines can reach."""
 
 
 def checked_origin(origin: str) -> str:
@@ -35,6 +35,8 @@ def checked_url(url: str) -> str:
 
 
 class Oidc(Table):
+    """`[gateway.oidc]`: an identity provider whose JWTs are accepted."""
+
     issuer: str
     audience: str = Field(min_length=1)
     jwks_url: Annotated[str, AfterValidator(checked_url)] | None = None
@@ -49,6 +51,8 @@ class Oidc(Table):
 
 
 class _User(Table):
+    """`[gateway.users.NAME]`: a caller with a fixed token."""
+
     token_env: str | None = None
     token_sha256: str | None = Field(default=None, pattern="^[0-9a-fA-F]{64}$")
     roles: list[str] = []
@@ -61,6 +65,8 @@ class _User(Table):
 
 
 class _Gateway(Table):
+    """`[gateway]`."""
+
     users: dict[str, _User] = {}
     oidc: Oidc | None = None
     authenticate: str | None = None
@@ -70,16 +76,20 @@ class _Gateway(Table):
 
 
 class _File(Table):
+    """A perdure.toml, as far as the gateway reads it."""
+
     model_config = ConfigDict(extra="ignore")
     gateway: _Gateway = _Gateway()
 
 
 @dataclass(frozen=True)
 class Options:
+    """The gateway's options, checked, and with their tokens and function loaded."""
+
     tokens: dict[str, Caller]
     """By the token's SHA-256, so that how long a look-up takes says nothing about any token."""
     short_tokens: list[str]
-    """Where they are set."""
+    """The variables that hold a token shorter than `MIN_TOKEN_LENGTH`."""
     oidc: Oidc | None
     authenticate: Authenticate | None
     origins: list[str]
@@ -99,6 +109,7 @@ def hashed(token: str) -> str:
 
 
 def read_options(settings: Settings, file: Path | None = None) -> Options:
+    """Read the options from `file`, or else from the perdure.toml that the settings lead to."""
     file = file or find_config(settings.config)
     table = read_toml(file, _File).gateway if file else _Gateway()
     tokens: dict[str, Caller] = {}

@@ -26,11 +26,12 @@ SEND_SECONDS = 60
 
 
 def reply(value: Any, status: int = 200, headers: Mapping[str, str] | None = None) -> Response:
-    """ASCII JSON, which holds any text. FastAPI's own would fail on a lone surrogate."""
+    """Reply with ASCII JSON, which holds any text. FastAPI's own would fail on a lone surrogate."""
     return Response(to_json(value), status, headers, "application/json")
 
 
 def failure(request: Request | None, error: Exception) -> Response:
+    """Turn an error into its HTTP reply."""
     match error:
         case HTTPException():
             return reply({"detail": error.detail}, error.status_code, error.headers)
@@ -68,7 +69,7 @@ def stream(
     chunks: AsyncGenerator[str, None],
     on_leaving: Callable[[Any], Awaitable[None]] | None = None,
 ) -> Response:
-    """It ends without a word if the database goes away or the caller's credentials lapse. Clients rejoin."""
+    """Reply with server-sent events. If the database or the credentials fail, it ends: clients rejoin."""
 
     async def checked() -> AsyncGenerator[bytes, None]:
         checked_at = time.monotonic()

@@ -23,6 +23,7 @@ from perdure.temporal.connection import Target
 
 
 def listen(host: str, port: int, options: Options) -> socket.socket:
+    """Open the gateway's socket. Raises `Refused` for a short token on an address that others can reach."""
     try:
         family, _, _, _, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
         if options.short_tokens and not ipaddress.ip_address(address[0]).is_loopback:
@@ -54,7 +55,10 @@ async def serving(
     options: Options,
     graphs: Mapping[str, Any],
 ) -> AsyncIterator["asyncio.Future[None]"]:
-    """The future ends only if the server breaks. `graphs` are those that this process has loaded."""
+    """Serve within the block, and yield a future that ends only if the server breaks.
+
+    `graphs` are those that this process has loaded.
+    """
     allowed, most = resource.getrlimit(resource.RLIMIT_NOFILE)
     with contextlib.suppress(ValueError, OSError):  # each open stream is a file
         resource.setrlimit(

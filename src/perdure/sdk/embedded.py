@@ -1,4 +1,4 @@
-"""Temporal, a worker and a client in one process."""
+"""`embedded()`: Temporal, a worker and a client in one process."""
 
 import dataclasses
 import os
@@ -30,11 +30,11 @@ async def embedded(
     authorizer: Authorizer | None = None,
     notify: Callable[[Notice], Any] | None = None,
 ) -> AsyncIterator[Client]:
-    """Serve `graphs`, by name, for the length of the block. Threads outlive it, in `home`.
+    """Serve `graphs`, by name, for the length of the block, and yield a `Client`.
 
-    The settings are those of `perdure run`: the embedded server and SQLite, unless the environment
-    selects a cluster or PostgreSQL. Nodes run on the caller's event loop. `config` is the path of a
-    perdure.toml. `authorizer` and `notify` take the place of those in it.
+    Nodes run on the caller's event loop. The settings are those of `perdure run`: the embedded server and
+    SQLite, unless the environment selects a cluster or PostgreSQL. Threads outlive the block, in `home`.
+    `config` is the path of a perdure.toml. `authorizer` and `notify` take the place of those in it.
     """
     settings = load_settings(home=home, config=config)
     async with serving(graphs, settings, configured_target(), authorizer, notify) as client:
@@ -50,6 +50,7 @@ async def serving(
     notify: Callable[[Notice], Any] | None,
     **options: Any,
 ) -> AsyncIterator[Client]:
+    """Do what `embedded` does, with given settings and server. `options` go to the worker."""
     if not isinstance(graphs, Mapping):
         raise Refused('Give the graphs by name, as in {"ticket": graph}.')
     served = []

@@ -53,7 +53,7 @@ _SECRETS = ("signing_key", "encryption_key", "webhook_url", "webhook_secret")
 
 @dataclass(frozen=True, kw_only=True)
 class CrashRun:
-    """One run, which crashed once, compared with a run that did not."""
+    """One run that crashed once. It is `ok` if it completed, and did nothing `twice` and `lost` nothing."""
 
     point: str
     name: str
@@ -70,6 +70,8 @@ class CrashRun:
 
 @dataclass(frozen=True)
 class CrashReport:
+    """The runs of `Harness.crash_everywhere`. It is `ok` if all are, and prints a line for each."""
+
     runs: list[CrashRun]
 
     @property
@@ -87,7 +89,11 @@ class CrashReport:
 
 
 class Harness:
-    """One test's own home, database and task queue. Set its attributes before calling `serve`."""
+    """One test's own home, database and task queue. It ignores the environment's cluster and database.
+
+    Its attributes are settings, each like the PERDURE_ variable of its name, and `authorizer` and `notify`
+    as `perdure.embedded` takes them. Change them before calling `serve`.
+    """
 
     def __init__(self, _address: str, _home: Path, _clock: "WorkflowEnvironment | None" = None, /) -> None:
         self.address = _address
@@ -107,7 +113,7 @@ class Harness:
         self._clock = _clock
 
     def serve(self, graphs: Mapping[str, Any]) -> AbstractAsyncContextManager["Client"]:
-        """As `perdure.embedded`. Threads outlive the block, so a second one is a worker restart."""
+        """Serve graphs as `perdure.embedded` does. Threads outlive the block, so a second is a restart."""
         return self._serve(graphs)
 
     @property
@@ -194,7 +200,7 @@ class Harness:
 
 @pytest.fixture(scope="session")
 def perdure_temporal(tmp_path_factory: pytest.TempPathFactory) -> Iterator[str]:
-    """The address of a Temporal dev server that the session's tests share. Thread ids are shared too."""
+    """Give the address of a Temporal dev server that the session's tests share, as they do thread ids."""
     from perdure.core.settings import Settings
     from perdure.temporal.embedded import EmbeddedServer
 
@@ -209,7 +215,7 @@ def perdure_temporal(tmp_path_factory: pytest.TempPathFactory) -> Iterator[str]:
 
 @pytest.fixture
 def perdure_harness(perdure_temporal: str, tmp_path: Path) -> Iterator[Harness]:
-    """A `Harness` on the dev server. Workflows left open are terminated, which frees their ids."""
+    """Give a `Harness` on the dev server. Workflows left open are terminated, which frees their ids."""
     harness = Harness(perdure_temporal, tmp_path / "perdure")
     yield harness
     _run_on_a_thread(_terminate_leftovers(harness))
@@ -217,7 +223,7 @@ def perdure_harness(perdure_temporal: str, tmp_path: Path) -> Iterator[Harness]:
 
 @pytest.fixture
 def perdure_time_skipping(tmp_path: Path) -> Iterator[Harness]:
-    """A `Harness` on a time-skipping server of its own: `temporal-test-server`, or the SDK's download."""
+    """Give a `Harness` on its own time-skipping server: `temporal-test-server`, or the SDK's download."""
     from temporalio.testing import WorkflowEnvironment
 
     name = "temporal-test-server"
@@ -247,6 +253,6 @@ async def _terminate_leftovers(harness: Harness) -> None:
 
 
 def _run_on_a_thread(coroutine: Any) -> Any:
-    """Run it on a thread of its own, leaving the test's event loop alone."""
+    """Run a coroutine on a thread of its own, leaving the test's event loop alone."""
     with ThreadPoolExecutor(1) as executor:
         return executor.submit(asyncio.run, coroutine).result()

@@ -22,7 +22,7 @@ _Crash = tuple[Point, str, int]
 
 @dataclass
 class CrashHook:
-    """A crash hook that notes each point, and crashes at the one that it is armed for."""
+    """Notes each crash point that a run passes, and crashes at the one that it is armed for."""
 
     armed: _Crash | None = None
     passed: list[_Crash] = field(default_factory=list)
@@ -38,13 +38,15 @@ class CrashHook:
 
 @dataclass(frozen=True)
 class CrashTest:
+    """Runs a graph to its end, answering its interrupts on the way."""
+
     start: dict[str, Any]
     answer: Callable[[Interrupt], Any] | None
     observe: Callable[[], Iterable[Any]] | None
     skip: Callable[[float], Awaitable[None]] | None
 
     async def run(self, client: Client, hook: CrashHook) -> tuple[Status, Counter[Any]]:
-        """How the thread ended, and what it did to the world."""
+        """Run one thread, and return how it ended and what it did to the world."""
         before = Counter(self.observe()) if self.observe else Counter()
         thread = await client.start(**self.start, id=uuid.uuid4().hex, by="requester")
         status = await self._to_the_end(thread)
@@ -57,6 +59,7 @@ class CrashTest:
         return status, calls
 
     async def _to_the_end(self, thread: Thread) -> Status:
+        """Answer and resume until the thread ends. It polls, as a time-skipping clock must be moved on."""
         while True:
             async for _ in polling():
                 status = await thread.status()

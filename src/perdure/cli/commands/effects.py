@@ -1,4 +1,4 @@
-"""Approvals, the effect ledger and the audit."""
+"""The commands for approvals, the effect ledger and the audit."""
 
 from typing import TYPE_CHECKING, Annotated
 

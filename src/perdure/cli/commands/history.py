@@ -1,4 +1,4 @@
-"""A thread's past: its history, its two replays, exports and forks."""
+"""The commands for a thread's past: its history, its two replays, exports and forks."""
 
 import os
 import re
@@ -151,7 +151,7 @@ async def fork(
 
 
 async def _is_a_file(cli: "Invocation", source: str) -> bool:
-    """A thread may have the name of some other file that happens to be here."""
+    """Return whether `source` names an export. A thread may have the name of some other file here."""
     if source.endswith(".gz") or not os.path.isfile(source):
         return source.endswith(".gz")
     with suppress(OSError), open(source, "rb") as file:
@@ -165,6 +165,7 @@ def _checkpoint(given: str) -> str | None:
 
 
 def _target(name: str, spec: str | None, stored: str | None, ignore: Sequence[str] | None) -> Target:
+    """Find a replay's graph: from --graph, or where the thread was run from, or in langgraph.json."""
     if spec is None and stored:
         file = Target.model_validate_json(stored).file
         if file is None or file.is_file():  # the thread may have run on another machine

@@ -1,4 +1,4 @@
-"""Deploys and retention: the commands that go over many threads."""
+"""The commands for deploys, retention and diagnosis."""
 
 import dataclasses
 import uuid

@@ -1,4 +1,4 @@
-"""Stopping a thread, changing it, and giving it more to do."""
+"""The commands that stop a thread, change it, or give it more to do."""
 
 from typing import TYPE_CHECKING, Annotated, Any
 

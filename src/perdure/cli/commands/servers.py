@@ -31,6 +31,8 @@ Host = Annotated[str, option("--host ADDRESS", "Where the gateway listens. 0.0.0
 
 
 class Format(StrEnum):
+    """The choices of --log-format."""
+
     TEXT = "text"
     JSON = "json"
 
@@ -147,7 +149,7 @@ async def dev(
 
 
 def _token_of_home(settings: Settings) -> str:
-    """It is kept, so that a browser stays signed in across restarts."""
+    """Read or make the home's token. It is kept, so that a browser stays signed in across restarts."""
     path = settings.made_home() / "token"
     with open(path, "a+", opener=lambda path, flags: os.open(path, flags, 0o600)) as file:
         file.seek(0)
@@ -157,7 +159,7 @@ def _token_of_home(settings: Settings) -> str:
 
 
 class _Process:
-    """The parts that one command keeps up."""
+    """The worker, gateway and metrics server of one command. It ends if a part breaks."""
 
     def __init__(self, cli: "Invocation") -> None:
         self._cli, self._screen = cli, cli.screen
@@ -166,7 +168,7 @@ class _Process:
     async def start(
         self, targets: Sequence[Target], settings: Mapping[str, Any], temporal_port: int | None = None
     ) -> list[str]:
-        """Connect, and be a worker for `targets` if there are any. Returns their names."""
+        """Connect, be a worker for `targets` if there are any, and return their names."""
         loaded, screen = [(target, target.load()) for target in targets], self._screen
         await self._cli.connect(apply_env=False, **settings)
         backend = self._cli.backend
@@ -189,13 +191,14 @@ class _Process:
         backend = self._cli.backend
 
         def is_ready() -> bool:
-            """It does not wait for the nodes' loop, which may be blocked in a worker that is well."""
+            """Check health without the nodes' loop, which may be blocked in a worker that is well."""
             return bool(self._parts) and all(asyncio.run(backend.health()).values())
 
         serving = metrics.serving(backend.database, backend.settings.metrics_host, port, is_ready)
         self._screen.note(f"Metrics     {self._cli.enter_context(serving)}")
 
     async def open_gateway(self, listener: socket.socket, options: "Options") -> str:
+        """Serve the gateway on `listener`, and return its address."""
         from perdure.gateway import server
 
         backend = self._cli.backend

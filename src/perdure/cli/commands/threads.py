@@ -1,4 +1,4 @@
-"""Starting threads, looking at them, and answering them."""
+"""The commands that start threads, look at them and answer them."""
 
 import uuid
 from contextlib import aclosing

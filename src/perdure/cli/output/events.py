@@ -1,4 +1,4 @@
-"""`perdure watch`: a thread's event log, on a terminal."""
+"""Printing a thread's event log, for `perdure watch`."""
 
 from typing import Any
 
@@ -23,6 +23,8 @@ _AGAIN = {
 
 
 class EventLines:
+    """Prints a line for each event, and streamed text as it comes."""
+
     def __init__(self, screen: Screen) -> None:
         self._screen = screen
         self._writing: str | None = None
@@ -49,6 +51,7 @@ class EventLines:
 
 
 def _line_for(type: str, data: dict[str, Any]) -> tuple[tuple[str, str], str] | None:
+    """Return an event's mark and text, or None if it is not shown."""
     match type:
         case "step_started" if data["attempt"] > 1:
             why = _AGAIN.get(data["after"], "as its result was not saved")

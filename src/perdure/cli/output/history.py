@@ -1,4 +1,4 @@
-"""A thread's history, and its two replays side by side, on the screen."""
+"""Printing a thread's checkpoints, its two replays side by side, and what a fork would repeat."""
 
 from collections.abc import Sequence
 

@@ -19,6 +19,8 @@ _STOCK_FIELDS = {*vars(logging.makeLogRecord({})), "message", "asctime", "color_
 
 
 class JsonLog(Screen):
+    """A `Screen` that writes JSON lines to standard error."""
+
     def note(self, message: str, style: str = "dim") -> None:
         write("info", "perdure", " ".join(message.split()))
 
@@ -35,7 +37,7 @@ class JsonLog(Screen):
         write(_LEVELS.get(what, "info"), "perdure", f"{progress.node}: {what.value}", fields)
 
     def show_logs(self, *, of_temporal: bool) -> None:
-        """Nodes' own logging too. A module's `basicConfig` then finds a handler there, and adds none."""
+        """Take all logging, nodes' too. A module's `basicConfig` then finds a handler, and adds none."""
         logging.captureWarnings(True)
         logging.basicConfig(level=logging.INFO, handlers=[_Lines()], force=True)
         for name in ("temporalio", "psycopg", "uvicorn", "httpx"):
@@ -43,6 +45,7 @@ class JsonLog(Screen):
 
 
 def write(level: str, logger: str, message: str, fields: dict[str, Any] | None = None) -> None:
+    """Write one line, with the thread, node and trace that it comes from, and with secrets redacted."""
     scope = here().scope
     line = {
         "time": datetime.now(UTC).isoformat(timespec="milliseconds"),
@@ -58,6 +61,8 @@ def write(level: str, logger: str, message: str, fields: dict[str, Any] | None =
 
 
 class _Lines(logging.Handler):
+    """Sends log records to `write`."""
+
     def emit(self, record: logging.LogRecord) -> None:
         try:
             fields = {name: value for name, value in vars(record).items() if name not in _STOCK_FIELDS}

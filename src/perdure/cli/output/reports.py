@@ -1,4 +1,4 @@
-"""A thread's effects, audit and budget, on the screen."""
+"""Printing effects, audits, budgets and findings."""
 
 import shlex
 from collections import Counter
@@ -40,6 +40,7 @@ def effects(screen: Screen, effects: Sequence[Effect], thread_id: str) -> None:
 
 
 def how_to_resolve(screen: Screen, thread_id: str, effects: Sequence[Effect]) -> None:
+    """Print the commands that resolve each unknown or conflicting effect."""
     for each in effects:
         command = f"perdure resolve {shlex.quote(thread_id)} {each.id}"
         if each.state == "unknown":

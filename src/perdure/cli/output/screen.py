@@ -49,6 +49,8 @@ _MARKS = {
 
 
 class Screen:
+    """A command's two output streams. Notes, errors and progress go to standard error."""
+
     def __init__(self, as_json: bool = False) -> None:
         self.as_json = as_json
         self._stdout = sys.stdout
@@ -75,7 +77,7 @@ class Screen:
         self._out.print(text)
 
     def piece(self, text: str) -> None:
-        """With no line end."""
+        """Print text with no line end."""
         self._out.print(Text(printable(text)), end="")
         self._stdout.flush()
 
@@ -102,6 +104,7 @@ class Screen:
             text(self, data, *more)
 
     def status(self, status: Status) -> None:
+        """Print a status, with the commands that would move the thread on."""
         if self.as_json:
             self.json(status)
             return
@@ -166,7 +169,7 @@ class Screen:
             self.table(["ID", "GRAPH", "STATE", "UPDATED", "REASON"], rows)
 
     def progress(self, progress: Progress, *, with_thread: bool = False) -> None:
-        """One line for each thing that happened, and the running nodes beside the spinner."""
+        """Print a line for what happened, and keep the running nodes' names beside the spinner."""
         key, node = (progress.thread, progress.task), brief(progress.node, 80)
         if progress.what is Happened.STARTED:
             self._running[key] = node
@@ -188,6 +191,7 @@ class Screen:
 
     @contextmanager
     def working(self) -> Iterator[None]:
+        """Show the spinner within the block, on a terminal."""
         if self.as_json or not self._err.is_terminal:
             yield
             return
@@ -195,14 +199,14 @@ class Screen:
             yield
 
     def show_logs(self, *, of_temporal: bool) -> None:
-        """Perdure's notices, once each even if the user's module configures logging too."""
+        """Show Perdure's warnings as notes, once each even if the user's module configures logging too."""
         for name in ("perdure", "temporalio", "psycopg.pool", "uvicorn"):
             logger = logging.getLogger(name)
             logger.propagate = False
             logger.handlers = [_Notices(self) if name == "perdure" or of_temporal else logging.NullHandler()]
 
     def _approval(self, node: str, asked: dict[str, Any]) -> None:
-        """The arguments are always shown whole: they are what is approved, whatever the preview says."""
+        """Print an approval. Its arguments are shown whole: they are approved, whatever the preview says."""
         self._out.print(
             Text.assemble("\n", (node, "bold"), " asks for approval: ", brief(asked["preview"], 2000))
         )
@@ -219,6 +223,7 @@ class Screen:
             self._out.print(Text(brief(f"Asked again. {asked['asked_again_because']}"), "yellow"))
 
     def table(self, titles: Sequence[str], rows: Rows) -> None:
+        """Print a table. It is folded to fit a terminal, but not for a pipe."""
         table = Table(box=None, pad_edge=False, header_style="dim")
         for title in titles:
             table.add_column(
@@ -249,6 +254,8 @@ class Screen:
 
 
 class _Notices(logging.Handler):
+    """Prints logged warnings as notes."""
+
     def __init__(self, screen: Screen) -> None:
         super().__init__(logging.WARNING)
         self._screen = screen

@@ -22,7 +22,7 @@ from perdure.gateway.context import Access, ThreadAccess
 
 
 class Declined(Refused):
-    """The request is sound, but the thread will not have it. The client is reason by a RUN_ERROR."""
+    """The request is sound, but the thread will not take it. The client gets a RUN_ERROR."""
 
     def __init__(self, code: str, reason: str) -> None:
         super().__init__(reason)
@@ -31,11 +31,14 @@ class Declined(Refused):
 
 @dataclass(frozen=True)
 class Action:
+    """What one AG-UI request does to its thread."""
+
     access: Access
     graph: str
     request: RunAgentInput
 
     async def perform(self, *, is_rejoining: bool) -> tuple[ThreadAccess, Run]:
+        """Carry the request out, unless its record says that it has been, and return the run to stream."""
         access, backend = self.access, self.access.backend
         thread_id, run_id = self.request.thread_id, checked_name("run id", self.request.run_id)
         record = await access.find(thread_id)
@@ -86,7 +89,7 @@ class Action:
         return listing.shape
 
     async def _is_start(self, first: Run, record: ThreadRecord | None) -> bool:
-        """Also if a twin of this request has started the thread, and has not yet recorded its run."""
+        """Return whether the request starts the thread, or an identical one has and is not yet recorded."""
         if record is None or record.lifecycle.stage is Stage.REJECTED:
             return True
         config = self.access.config_for(record.id, None)
@@ -98,6 +101,7 @@ class Action:
         return await agui_runs.may_be_first(self.access.backend, record.id, self.request.run_id)
 
     async def _act(self, at: ThreadAccess, run: Run) -> Run:
+        """Give the run's answers, then its input, and note from which event on it may end."""
         if run.input is not None:
             at.require_owner()
         outcomes = set()
@@ -120,6 +124,7 @@ class Action:
         return run
 
     async def _send(self, at: ThreadAccess, run: Run, *, may_queue: bool) -> int:
+        """Send the run's input, and return its turn. `may_queue` lets it wait behind an answered run."""
         if may_queue and (await at.thread.status()).stopping:
             await at.thread.wait()
         try:
@@ -143,7 +148,7 @@ class Action:
 
 
 async def _resume(at: ThreadAccess, entry: ResumeEntry) -> str:
-    """Returns done, expired, closed or unknown."""
+    """Apply one resume entry, and return done, expired, closed or unknown."""
     thread, name, is_cancelled = at.thread, at.caller.name, entry.status == "cancelled"
     status = await thread.status()
     if entry.interrupt_id.startswith(resumes.PAUSED):

@@ -16,7 +16,7 @@ _MEDIA = {"image": "image", "audio": "audio", "video": "video", "document": "fil
 
 
 def from_state(item: Any, place: int) -> Message:
-    """From a LangChain message, or anything that one can be made of."""
+    """Convert a LangChain message, or anything that one can be made of, to AG-UI's form."""
     if not isinstance(item, dict):
         is_pair = isinstance(item, list) and len(item) == 2
         item = {"role": item[0], "content": item[1]} if is_pair else {"role": "user", "content": item}
@@ -36,7 +36,7 @@ def from_state(item: Any, place: int) -> Message:
 
 
 def to_state(message: Message) -> dict[str, Any]:
-    """As LangChain's `convert_to_messages` takes it, and as providers do."""
+    """Convert a message to the form that LangChain's `convert_to_messages` and providers take."""
     content = message.get("content") or ""
     made = {"id": message["id"], "role": message["role"], "content": content}
     if isinstance(content, list):
@@ -70,7 +70,7 @@ def tool_call(id: str, name: str, arguments: str) -> dict[str, Any]:
 
 
 def gist(message: Message) -> tuple[Any, ...]:
-    """What it says. Arguments are compared as data, because a model spaces its JSON as it likes."""
+    """Reduce a message to what it says. Arguments are data, because a model spaces its JSON as it likes."""
     calls = [
         (each["id"], each["function"]["name"], arguments_of(each)) for each in message.get("toolCalls", ())
     ]
@@ -84,7 +84,7 @@ def arguments_of(call: Mapping[str, Any]) -> Any:
 
 
 def open_calls(messages: Sequence[Message]) -> list[dict[str, Any]]:
-    """The last assistant message's calls that have no reply after it."""
+    """Return the last assistant message's calls that have no reply after it."""
     answered = set()
     for message in reversed(messages):
         if message["role"] != "tool":
@@ -94,7 +94,7 @@ def open_calls(messages: Sequence[Message]) -> list[dict[str, Any]]:
 
 
 def keeps_order(held: Sequence[Message], snapshot: Sequence[Message]) -> bool:
-    """Whether a client that has `held` ends up with the snapshot's order. It only adds at the end."""
+    """Return whether a client that has `held` ends up in the snapshot's order. It only adds at the end."""
     ids = [message["id"] for message in snapshot]
     wanted = set(ids)
     kept = [message["id"] for message in held if message["id"] in wanted]
@@ -108,6 +108,7 @@ def _call(call: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _block(part: Mapping[str, Any]) -> dict[str, Any]:
+    """Convert an AG-UI content part to a LangChain content block."""
     if part["type"] == "text":
         return {"type": "text", "text": part["text"]}
     if part["type"] not in _MEDIA:
@@ -119,7 +120,7 @@ def _block(part: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _parts(content: Any) -> list[dict[str, Any]] | None:
-    """The reverse of `_block`. None if there is only text."""
+    """Convert LangChain content blocks to AG-UI parts. None if there is only text."""
     parts: list[dict[str, Any]] = []
     for block in content if isinstance(content, list) else ():
         kind = next(

@@ -1,4 +1,4 @@
-"""What in a request is new to its thread. A client sends its whole history and state every time."""
+"""Finding what in a request is new to its thread. A client sends its whole history and state every time."""
 
 import json
 from collections.abc import Mapping
@@ -18,6 +18,8 @@ _ROLES = ("user", "assistant", "tool", "system", "developer")
 
 
 class Planner:
+    """Turns one request into a `Run`. It reads and writes nothing."""
+
     def __init__(self, request: RunAgentInput, shape: Shape) -> None:
         self._request, self._fields = request, shape.fields
         every = [each.model_dump(by_alias=True) for each in request.messages]
@@ -30,6 +32,7 @@ class Planner:
         self.asks = digest(said, json.dumps([resume, self._given], sort_keys=True))
 
     def first(self) -> Run:
+        """Plan the run that starts the thread."""
         values = {name: value for name, value in self._state.items() if self._takes(name)}
         run = Run(self.asks, input=self._input(values, self._history), messages=self._history, turn=1)
         if dropped := sorted(self._state.keys() - values.keys() - {FIELD}):
@@ -41,7 +44,7 @@ class Planner:
         return run
 
     def later(self, end: LogEnd, graph: GraphVersion | None, *, may_edit: bool) -> Run:
-        """`may_edit`: a changed state alone is enough for a new turn."""
+        """Plan a run on an existing thread. With `may_edit`, a changed state alone makes a new input."""
         state, last, closed = end.state, end.last_sent, end.last_step_closed
         held = state[FIELD] if isinstance(state.get(FIELD), list) else []
         transcript = [messages.from_state(item, place) for place, item in enumerate(held)]
@@ -59,7 +62,7 @@ class Planner:
         return run
 
     def _new_messages(self, transcript: list[Message], known: list[Message]) -> list[Message]:
-        """A user's messages since the assistant last spoke, and replies to the calls that it left open."""
+        """Pick the user's messages since the assistant last spoke, and replies to its open calls."""
         spoke_at = max(
             (at for at, each in enumerate(self._history) if each["role"] == "assistant"), default=-1
         )
@@ -76,7 +79,7 @@ class Planner:
         return new
 
     def _edits(self, state: Mapping[str, Any], known: GraphVersion | None) -> dict[str, Any]:
-        """A reducer would add what is sent to what it has. So it gets only items added to its list."""
+        """Pick the changed fields. A reducer adds what it is sent, so it gets only a list's new items."""
         edits = {}
         for name, value in self._state.items():
             if not self._takes(name) or state.get(name) == value:
@@ -92,6 +95,7 @@ class Planner:
         return name != FIELD and (self._fields is None or name in self._fields)
 
     def _input(self, values: dict[str, Any], said: list[Message]) -> Any:
+        """Build the graph's input, unless the client has forwarded one."""
         if self._given is not None:
             return self._given
         tools = [

@@ -1,4 +1,4 @@
-"""Questions as AG-UI interrupts, and resume entries as answers."""
+"""Converting interrupts to AG-UI's form, and its resume entries to answers."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -10,7 +10,7 @@ from perdure.core.types.status import Event, Interrupt
 from perdure.gateway.agui.messages import Message, arguments_of, open_calls
 
 PAUSED = "paused:"
-"""Then the number of the event that told of the pause."""
+"""Starts the id of a pause. The number of its status event follows."""
 
 _VERDICT = {
     "type": "object",
@@ -39,6 +39,7 @@ def pause_id(status: Event) -> str:
 
 
 def as_interrupt(interrupt: Interrupt, transcript: Sequence[Message]) -> ui.Interrupt:
+    """Describe an interrupt in AG-UI's form, with the tool call that it is about, if any."""
     value, schema, expires_at = interrupt.value, interrupt.response_schema, interrupt.expires_at
     about, actions = value if isinstance(value, dict) else {}, _actions(value)
     call = _text(about, "toolCallId", "tool_call_id", "tool_call")
@@ -66,7 +67,7 @@ def as_interrupt(interrupt: Interrupt, transcript: Sequence[Message]) -> ui.Inte
 
 
 def as_answer(interrupt: Interrupt, payload: Any) -> Any:
-    """AG-UI's `{approved, editedArgs, reason}` in the form that an approval takes. The rest goes as it is."""
+    """Convert AG-UI's `{approved, editedArgs, reason}` to an approval's answer. The rest goes as it is."""
     value = interrupt.value
     verdict = {"approved": payload} if isinstance(payload, bool) else payload
     is_verdict = isinstance(verdict, dict) and isinstance(verdict.get("approved"), bool)
@@ -98,7 +99,7 @@ def as_answer(interrupt: Interrupt, payload: Any) -> Any:
 
 
 def is_verdict_on(interrupt: Interrupt) -> bool:
-    """Whether it asks yes or no about an action: for a guarded effect, or for LangChain's middleware."""
+    """Return whether it asks yes or no about an action: a guarded effect, or LangChain's middleware's."""
     value = interrupt.value
     is_tool_approval = isinstance(value, dict) and value.get("type") == "tool_approval"
     return interrupt.is_approval or bool(_actions(value)) or is_tool_approval

@@ -1,4 +1,4 @@
-"""`POST /agui/GRAPH`."""
+"""The route `POST /agui/GRAPH`."""
 
 from contextlib import suppress
 from typing import Annotated, Any

@@ -26,7 +26,10 @@ _CLOSERS = {"STEP_FINISHED": "stepName", "TEXT_MESSAGE_END": "messageId", "TOOL_
 
 
 class Numbering:
-    """A client takes each response for a whole run. So a rejoin opens again what was open, with no id."""
+    """Numbers a run's events, and leaves out the first `seen`.
+
+    A client takes each response for a whole run. So a rejoin opens again what was open, with no id.
+    """
 
     def __init__(self, seen: int = 0) -> None:
         self._seen, self._count = seen, 0
@@ -56,6 +59,8 @@ def started(thread_id: str, run_id: str) -> ui.BaseEvent:
 
 
 class Stream:
+    """The response to one run: the event log from its origin, translated, until the run ends."""
+
     def __init__(self, at: ThreadAccess, run_id: str, run: Run, seen: int) -> None:
         self._at, self._run_id, self._run, self._numbering = at, run_id, run, Numbering(seen)
         self.has_ended = False
@@ -89,7 +94,7 @@ class Stream:
         yield closing + frames([last], is_last=True)
 
     def _ends_at(self, status: Event) -> bool:
-        """A thread that sleeps, or waits for a callback, goes on by itself. So its run does too."""
+        """Return whether a status ends the run. A thread that sleeps or awaits a callback goes on."""
         state, run = status.data["state"], self._run
         if status.number < (run.ends_from or 0) or state == State.RUNNING:
             return False
@@ -98,6 +103,7 @@ class Stream:
         return bool(state != State.WAITING or status.data["questions"])
 
     async def _last(self, status: Event, translator: Translator) -> ui.BaseEvent:
+        """Make the run's last event from the status that ended it."""
         thread_id, state, reason = self._at.record.id, status.data["state"], status.data["reason"]
         backend, transcript, result = self._at.backend, translator.transcript.whole, None
         outcome: Any

@@ -12,6 +12,8 @@ Events = Iterator[ui.BaseEvent]
 
 
 class Transcript:
+    """Tracks the messages that a client has, and yields the events that bring them up to date."""
+
     def __init__(self, coming: Sequence[Message]) -> None:
         self._saved: list[Message] | None = None
         """The state's. None if it has no list of messages, and then finished drafts stay."""
@@ -34,7 +36,7 @@ class Transcript:
         return [*saved, *(each for id, each in unsaved.items() if id not in ids)]
 
     def save(self, items: Any, keep: int = 0) -> None:
-        """The state's messages are now `items`, of which the first `keep` are as they were."""
+        """Note that the state's messages are now `items`, of which the first `keep` are as they were."""
         if isinstance(items, list):
             kept = (self._saved or [])[:keep]
             self._saved = kept + [
@@ -82,7 +84,7 @@ class Transcript:
             yield from self.snapshot()
 
     def close_step(self, *, is_news: bool) -> Events:
-        """A step has closed, so the state has all that will stay. `is_news`: its nodes wrote what is new."""
+        """Drop the drafts, as the state has all that will stay. With `is_news`, stream its new messages."""
         for id in list(self._open):
             yield from self.close(id)
         if self._saved is not None:
@@ -112,7 +114,7 @@ class Transcript:
         yield ui.MessagesSnapshotEvent.model_validate({"messages": whole})
 
     def begin(self, *, is_out_of_order: bool) -> Events:
-        """For a client that has seen nothing of the drafts. The open ones are streamed anew."""
+        """Bring in a client that has seen nothing of the drafts. The open ones are streamed anew."""
         begun = {id: self._drafts.pop(id) for id in self._open}
         self._open, self._held = {}, []
         self._coming = [each for each in self._coming if each["id"] not in begun]
@@ -133,7 +135,7 @@ class Transcript:
             yield from self.add_call(step, message["id"], call["id"], **call["function"])
 
     def _emit_whole(self, message: Message) -> Events:
-        """A whole message, as if it had been streamed."""
+        """Emit a whole message, as if it had been streamed."""
         if message["role"] == "tool":
             self._held = [*self._held, message]
             yield ui.ToolCallResultEvent(

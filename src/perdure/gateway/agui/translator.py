@@ -1,4 +1,4 @@
-"""From the event log to AG-UI events. It reads nothing else, so the same log always gives the same stream."""
+"""Translating the event log to AG-UI. It reads nothing else, so one log always gives the same stream."""
 
 import itertools
 from typing import Any
@@ -14,8 +14,9 @@ from perdure.gateway.agui.transcript import Events, Transcript
 
 
 class Translator:
+    """Translates one run's events, starting from the `state` at its origin."""
+
     def __init__(self, run: Run, state: dict[str, Any]) -> None:
-        """`state` is as of the run's origin."""
         self._run, self._state = run, state
         self._steps: dict[str, str] = {}
         """The names of those that are open. A client refuses two of one name."""
@@ -31,7 +32,7 @@ class Translator:
         return isinstance(self._state.get(FIELD), list)
 
     def begin(self) -> Events:
-        """Call once it has been fed the events before the run."""
+        """Yield the run's opening events. Call it once it has been fed the events before the run."""
         for warning in self._run.warnings:
             yield ui.CustomEvent(name="perdure.warning", value=warning)
         if self._state:
@@ -74,7 +75,7 @@ class Translator:
                 yield ui.CustomEvent(name="perdure.status", value=data)
 
     def finish(self) -> Events:
-        """All but the last event."""
+        """Yield the run's closing events, all but the last."""
         yield from self.transcript.finish()
         yield from self._end_steps()
         yield ui.StateSnapshotEvent(snapshot=self.state)
@@ -113,6 +114,7 @@ class Translator:
 
 
 def _patch(change: dict[str, Any], before: dict[str, Any], after: dict[str, Any]) -> list[dict[str, Any]]:
+    """Express one field's change as JSON Patch operations."""
     name = change["field"]
     path = "/" + name.replace("~", "~0").replace("/", "~1")
     if name not in after:

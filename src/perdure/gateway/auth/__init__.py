@@ -1,1 +1,1 @@
-"""Who is calling the gateway, and what they may reach."""
+"""Who is calling the gateway, and what they may do."""

@@ -1,4 +1,4 @@
-"""Who is calling, and what they may reach."""
+"""Callers, their roles, and which threads they may read or change."""
 
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
@@ -20,7 +20,10 @@ MONITOR = "monitor"
 
 @dataclass(frozen=True)
 class Caller:
-    """An authenticated person or service. The name is what owners, approvals and the audit go by."""
+    """An authenticated person or service. The name is what owners, approvals and the audit go by.
+
+    The gateway gives rights to the roles `operator`, `approver` and `monitor`. Policies may name any other.
+    """
 
     name: str
     roles: Sequence[str] = ()
@@ -40,7 +43,7 @@ def is_operator(caller: Caller) -> bool:
 
 
 def as_reader(caller: Caller) -> Reader | None:
-    """None for one who sees every thread."""
+    """Return what limits the caller's view, or None if they see every thread."""
     return None if is_operator(caller) or APPROVER in caller.roles else Reader(caller.name, caller.roles)
 
 

@@ -25,6 +25,8 @@ _HEADERS = {
 
 
 class Guard:
+    """Middleware that signs the caller in, checks a request's site and body, and adds security headers."""
+
     def __init__(self, app: ASGIApp, options: Options, authenticator: Authenticator) -> None:
         self._app, self._options, self._authenticator = app, options, authenticator
 
@@ -58,7 +60,7 @@ class Guard:
         await self._app(scope, receive, send_guarded)
 
     def _require_own_site(self, request: Request) -> None:
-        """The console uses no cookie, but an authenticate function or a proxy may."""
+        """Refuse a cross-site request. The console uses no cookie, but `authenticate` or a proxy may."""
         origin, site = request.headers.get("origin"), request.headers.get("sec-fetch-site")
         if origin in self._options.origins or site in ("same-origin", "none"):
             return
@@ -66,6 +68,7 @@ class Guard:
             raise HTTPException(403, "That site may not call this gateway. Add it to `origins` in [gateway].")
 
     async def _body(self, request: Request) -> bytes:
+        """Read the body, and refuse one that is too large or is not JSON."""
         limit, body = self._options.max_body, bytearray()
         too_large = HTTPException(413, f"The body is over {limit // 2**20} MiB, the gateway's max_body_mib.")
         if (length := request.headers.get("content-length", "")).isdecimal() and int(length[:20]) > limit:
@@ -93,7 +96,7 @@ def _host_of(origin: str) -> str | None:
 
 
 def _keeping_slashes(scope: Scope) -> str:
-    """A thread's id may hold a slash. It stays encoded while the route is chosen: routes unquote it."""
+    """Return the path with encoded slashes kept. A thread's id may hold one, so routes unquote it later."""
     parts = [unquote(part) for part in (scope.get("raw_path") or b"").decode("latin-1").split("/")]
     if not parts[1:] or not scope["path"].endswith(plain := "/".join(parts)):
         return str(scope["path"]).replace("%", "%25")
@@ -102,6 +105,7 @@ def _keeping_slashes(scope: Scope) -> str:
 
 
 def _again(body: bytes, receive: Receive) -> Receive:
+    """Return a `receive` that first gives the body that the guard has read."""
     unread: list[Message] = [{"type": "http.request", "body": body}]
 
     async def receive_again() -> Message:

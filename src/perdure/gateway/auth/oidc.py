@@ -25,13 +25,15 @@ LEEWAY_SECONDS = 30
 
 
 class Verifier:
+    """Verifies one provider's JWTs, and keeps its keys fresh."""
+
     def __init__(self, settings: Oidc) -> None:
         self._settings = settings
         self._keys: list[jwt.PyJWK] = []
         self._fetched_at, self._fetching = float("-inf"), asyncio.Lock()
 
     async def caller(self, token: str) -> Caller | None:
-        """Raises `Unavailable` if the keys have never been fetched."""
+        """Return whom a valid token names. Raises `Unavailable` if the keys have never been fetched."""
         try:
             key_id = jwt.get_unverified_header(token).get("kid")
         except jwt.PyJWTError:
@@ -74,7 +76,7 @@ class Verifier:
         return fitting()
 
     async def _fetch(self) -> None:
-        """On failure the keys stay as they were, so that an outage of the provider signs nobody out."""
+        """Fetch the keys. On failure the old ones stay, so that the provider's outage signs nobody out."""
         try:
             async with httpx.AsyncClient(timeout=5) as http:
                 if (url := self._settings.jwks_url) is None:
@@ -90,7 +92,7 @@ class Verifier:
 
 
 def _claim(claims: Any, path: str) -> Any:
-    """By its name, or by a path such as realm_access.roles."""
+    """Return a claim by its name, or by a path such as realm_access.roles."""
     if path in claims:
         return claims[path]
     for name in path.split("."):

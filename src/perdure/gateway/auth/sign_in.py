@@ -1,4 +1,4 @@
-"""From a request's credentials to its caller, with a limit on guessing."""
+"""Finding a request's caller from its credentials, with a limit on guessing."""
 
 import asyncio
 import inspect
@@ -29,12 +29,16 @@ _REMEMBERED = 10_000
 
 @dataclass
 class _Failures:
+    """One address's failed sign-ins within a window."""
+
     until: float = field(default_factory=lambda: time.monotonic() + WINDOW_SECONDS)
     count: float = 0
     tokens: set[str] = field(default_factory=set)
 
 
 class Authenticator:
+    """Signs callers in: by a fixed token, then OIDC, then the user's `authenticate` function."""
+
     def __init__(self, options: Options) -> None:
         self._options = options
         self._verifier = Verifier(options.oidc) if options.oidc else None
@@ -43,6 +47,7 @@ class Authenticator:
         """Addresses with the tokens that have worked from them. A guesser at that address locks none out."""
 
     async def admit(self, request: Request) -> Caller:
+        """Return the caller. Raises 401, or 429 for an address that has guessed too often."""
         address, token = request.client.host if request.client else "", _bearer(request)
         given = hashed(token)
         may_be_a_guess = bool(token) and (address, given) not in self._known
@@ -65,6 +70,7 @@ class Authenticator:
         raise HTTPException(401, detail, {"WWW-Authenticate": "Bearer"})
 
     async def identify(self, request: Request) -> Caller | None:
+        """Return the caller or None, and count no guess."""
         token = _bearer(request)
         caller = self._options.tokens.get(hashed(token)) if token else None
         if caller is None and token and self._verifier:

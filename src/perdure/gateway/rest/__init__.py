@@ -1,1 +1,1 @@
-"""The REST API. Each route checks access, and calls the client."""
+"""The REST API. Each route checks access, and calls the client or `control`."""

@@ -1,4 +1,4 @@
-"""Routes that answer a thread's questions. Who decides is the caller, and no body can say otherwise."""
+"""Routes that answer a thread's interrupts. Who decides is the caller, and no body can say otherwise."""
 
 from typing import Annotated, Any
 from urllib.parse import unquote
@@ -20,7 +20,7 @@ router = APIRouter(prefix="/threads/{id}", tags=["answers"])
 
 
 async def _answerable(request: Request, access: Anyone, id: ThreadId) -> Thread:
-    """Someone whom a question names may answer it, and sees nothing else of the thread."""
+    """Check that the caller may answer. Someone whom an interrupt names sees nothing else of it."""
     record, reader = await access.find(id := unquote(id)), callers.as_reader(access.caller)
     body = await request.json() if await request.body() else None
     interrupt_id = brief(str(body.get("interrupt_id"))) if isinstance(body, dict) else ""

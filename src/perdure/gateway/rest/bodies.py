@@ -1,4 +1,4 @@
-"""The bodies of requests, and of those replies that are not the client's own types."""
+"""The bodies of requests, and of replies that are not the client's types. Class names are schema names."""
 
 import base64
 import json
@@ -18,6 +18,8 @@ Duration = Annotated[str | float, Field(description='Seconds, or text such as "2
 
 
 class Body(BaseModel):
+    """A request's body, which takes no unknown field and converts no type."""
+
     model_config = ConfigDict(extra="forbid", strict=True)
 
 
@@ -128,7 +130,7 @@ class Snapshot:
 @dataclass
 class Decided:
     is_open: bool
-    """The question still waits, as for a second approver."""
+    """The interrupt still waits, as for a second approver."""
 
 
 def as_cursor(place: tuple[Any, ...] | None) -> str | None:
@@ -136,6 +138,7 @@ def as_cursor(place: tuple[Any, ...] | None) -> str | None:
 
 
 def from_cursor(cursor: str | None, *types: type) -> Any:
+    """Decode a cursor into a tuple of these `types`, or None. Raises `Invalid` for anything else."""
     if not cursor:
         return None
     try:
@@ -148,6 +151,6 @@ def from_cursor(cursor: str | None, *types: type) -> Any:
 
 
 def sliced(items: list[T], cursor: str | None, limit: int) -> Page[T]:
-    """For a list that only grows at its end."""
+    """Cut a page from a list that only grows at its end."""
     start = max((from_cursor(cursor, int) or (0,))[0], 0)
     return Page(items[start : start + limit], as_cursor((start + limit,)) if items[start + limit :] else None)

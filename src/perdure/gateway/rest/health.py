@@ -1,4 +1,4 @@
-"""Health checks. They need no token, so they tell no more than yes or no."""
+"""Health checks and metrics. The checks need no token, so they say no more than yes or no."""
 
 from fastapi import APIRouter, Request, Response
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
@@ -22,7 +22,7 @@ async def is_alive() -> Response:
 
 @router.get("/readyz", response_model=dict[str, bool], responses={503: {"model": dict[str, bool]}})
 async def is_ready(request: Request) -> Response:
-    """Whether the database and Temporal answer."""
+    """Report whether the database and Temporal answer."""
     connection: Connection = request.app.state.connection
     try:
         found = await backend_of(await connection.client()).health()
@@ -33,7 +33,7 @@ async def is_ready(request: Request) -> Response:
 
 @closed_router.get("/metrics", response_class=PlainTextResponse)
 async def metrics(access: Anyone) -> Response:
-    """For the roles `monitor` and `operator`."""
+    """Return Prometheus metrics, to the roles `monitor` and `operator`."""
     if MONITOR not in access.caller.roles:
         access.require_operator(f"read the metrics, beside the role {MONITOR!r}")
     return Response(await lists.metrics(access.backend), media_type=CONTENT_TYPE_PLAIN_0_0_4)

@@ -25,7 +25,7 @@ async def who_am_i(access: Anyone) -> Response:
 
 @router.get("/graphs", response_model=list[Graph])
 async def list_graphs(access: Anyone) -> Response:
-    """Those that workers on the task queue have served."""
+    """List the graphs that workers on the task queue have served."""
     return reply(await lists.graphs(access.backend))
 
 
@@ -41,7 +41,7 @@ async def list_threads(
     limit: Limit = 50,
     cursor: Cursor = None,
 ) -> Response:
-    """Newest first."""
+    """List threads, newest first."""
     if not all("=" in entry for entry in metadata or ()):
         raise Invalid("Write each metadata filter as NAME=VALUE.")
     entries, before = dict(entry.split("=", 1) for entry in metadata or ()), from_cursor(cursor, float, str)
@@ -56,7 +56,7 @@ async def list_threads(
 async def list_inbox(
     access: Anyone, thread: str | None = None, limit: Limit = 50, cursor: Cursor = None
 ) -> Response:
-    """Open questions, approvals, blocked effects and spent budgets, oldest first."""
+    """List open questions, approvals, blocked effects and spent budgets, oldest first."""
     reader, after = callers.as_reader(access.caller), from_cursor(cursor, float, str, str)
     items, total, last = await lists.inbox_page(access.backend, reader, thread, after, limit)
     return reply(CountedPage(items, as_cursor(last), total))

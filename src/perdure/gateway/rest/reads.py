@@ -30,7 +30,7 @@ After = Annotated[int, Query(ge=0, lt=2**62, description="The number of the last
 
 
 async def status_reply(access: Access, thread: Thread, code: int = 200) -> Response:
-    """A traceback shows the server's code and paths, so only operators get it."""
+    """Reply with a status. A traceback shows the server's code and paths, so only operators get it."""
     status = await thread.status()
     if not callers.is_operator(access.caller):
         status = dataclasses.replace(status, error=status.error and status.reason)
@@ -44,7 +44,7 @@ async def get_status(at: Readable) -> Response:
 
 @router.get("/wait", response_model=Status)
 async def wait(at: Readable, seconds: Annotated[float, Query(ge=0, le=60)] = 30) -> Response:
-    """The status once the thread is no longer running, or after `seconds`."""
+    """Return the status once the thread is no longer running, or after `seconds`."""
     with suppress(TimeoutError):
         await asyncio.wait_for(at.thread.wait(), seconds)
     return await status_reply(at, at.on_thread(at.record.id, await at.find(at.record.id)).thread)
@@ -65,7 +65,7 @@ async def stream_events(
     follow: bool = False,
     last_event_id: Annotated[str | None, Header()] = None,
 ) -> Response:
-    """Its events, until it is at rest. With `follow`, for ever."""
+    """Stream the thread's events until it is no longer running. With `follow`, for ever."""
     start = replies.last_event_id(last_event_id) or after
 
     async def frames() -> AsyncGenerator[str, None]:
@@ -78,13 +78,13 @@ async def stream_events(
 
 @router.get("/state", response_model=Snapshot)
 async def get_state(at: Readable) -> Response:
-    """The state that its events add up to. Stream after `event` to keep it current."""
+    """Return the state that the thread's events add up to. Stream after `event` to keep it current."""
     return reply(Snapshot(*await reads.snapshot(at.backend, at.record.id)))
 
 
 @router.get("/values", response_model=dict[str, Any])
 async def get_values(at: Readable, checkpoint: str | None = None) -> Response:
-    """Its state at a checkpoint's id or a step, or else at the latest."""
+    """Return the thread's state at a checkpoint's id or a step, or else at the latest."""
     return reply(await at.thread.values(checkpoint))
 
 
@@ -110,7 +110,7 @@ async def get_usage(at: Readable) -> Response:
 
 @router.get("/graph", response_model=dict[str, list[str] | None])
 async def get_graph(at: Readable) -> Response:
-    """Where each node's edges lead, or null if its router may go anywhere."""
+    """Return where each node's edges lead, or null if its router may go anywhere."""
     known = await reads.graph_version(at.backend, at.record)
     return reply({name: node.next for name, node in known.nodes.items()} if known else {})
 
@@ -131,6 +131,7 @@ async def replay(at: Operable) -> Response:
 
 
 async def _graph_of(at: ThreadAccess) -> Any:
+    """Return the thread's graph as this process serves it, or else import it from where it was served."""
     record, backend = at.record, at.backend
     if record.run.graph in backend.graphs:
         return backend.graphs[record.run.graph]

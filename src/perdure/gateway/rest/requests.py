@@ -20,7 +20,7 @@ _FOR_OPERATORS = ("context", "config", "budget", "deadline", "timers")
 
 @router.post("", response_model=Status, status_code=201)
 async def start(access: Anyone, body: bodies.NewThread) -> Response:
-    """The caller owns the thread. The same request again attaches to it."""
+    """Start a thread, which the caller owns. The same request again attaches to it."""
     given = {name: value for name in _FOR_OPERATORS if (value := getattr(body, name)) is not None}
     if given:
         access.require_operator(f"set {', '.join(given)}")
@@ -36,7 +36,7 @@ async def start(access: Anyone, body: bodies.NewThread) -> Response:
 
 @router.post("/{id}/send", response_model=Status)
 async def send(at: Changeable, body: bodies.Turn) -> Response:
-    """Give it a new turn. The header `Perdure-Turn` has the turn's number."""
+    """Give the thread a new turn. The header `Perdure-Turn` has the turn's number."""
     turn = await at.thread.send(**dict(body), by=at.caller.name)
     response = await status_reply(at, at.thread)
     response.headers["Perdure-Turn"] = str(turn)
@@ -63,7 +63,7 @@ async def cancel(at: Changeable, body: bodies.Reason | None = None) -> Response:
 
 @router.post("/{id}/retry", response_model=Status)
 async def retry(at: Operable) -> Response:
-    """For operators, because it would undo an operator's cancel, or a deadline."""
+    """Continue a failed or cancelled thread. Operators only, as it would undo their cancel, or a deadline."""
     await at.thread.retry()
     return await status_reply(at, at.thread)
 

@@ -1,4 +1,4 @@
-"""The record of AG-UI runs. With it and the log, any gateway process makes the very same stream."""
+"""`perdure_agui_runs`: the record of each AG-UI run."""
 
 import json
 
@@ -16,6 +16,7 @@ def find(session: Session, thread_id: str, run_id: str) -> Run | None:
 
 
 def last_sent(session: Session, thread_id: str) -> Run | None:
+    """Return the latest run that gave the thread an input."""
     sql = (
         "SELECT id FROM perdure_agui_runs WHERE thread_id = ? AND turn IS NOT NULL ORDER BY turn DESC LIMIT 1"
     )
@@ -24,7 +25,7 @@ def last_sent(session: Session, thread_id: str) -> Run | None:
 
 
 def save(session: Session, thread_id: str, run_id: str, run: Run) -> Run:
-    """Returns the one that stands, which may be that of a twin request."""
+    """Store a run under the thread's row lock. Return the one that stands, maybe an identical request's."""
     threads.get(session, thread_id, lock=True)
     first = find(session, thread_id, run_id)
     if first and (first.ends_from is not None or run.ends_from is None):
@@ -41,6 +42,6 @@ def save(session: Session, thread_id: str, run_id: str, run: Run) -> Run:
 
 
 def forget(session: Session, thread_id: str, run_id: str) -> None:
-    """One that was refused, so that its id can be used again."""
+    """Delete a run whose request was not carried out."""
     if (run := find(session, thread_id, run_id)) and run.ends_from is None:
         session.execute("DELETE FROM perdure_agui_runs WHERE thread_id = ? AND id = ?", [thread_id, run_id])

@@ -1,4 +1,4 @@
-"""What waits for a person, across threads: open questions, blocked effects and spent budgets."""
+"""The inbox: the interrupts of all threads that wait for a person."""
 
 from datetime import UTC, datetime
 from typing import Any
@@ -24,7 +24,7 @@ def page(
     after: InboxPosition | None,
     limit: int,
 ) -> tuple[list[Item], int, InboxPosition | None]:
-    """Oldest first. With them, how many there are in all, and the `after` of the next page."""
+    """Return a page of items, oldest first, how many there are in all, and the `after` of the next page."""
     where, values = _OPEN, list[Any](_NOT_FOR_PEOPLE)
     if reader:
         named, marks = audiences.including(reader.name, reader.roles)
@@ -42,13 +42,13 @@ def page(
 
 
 def by_graph(session: Session) -> dict[str, tuple[int, float]]:
-    """How many items each graph has, and when the oldest was asked."""
+    """Count each graph's items, and give when its oldest was raised."""
     sql = f"SELECT t.graph, count(*) AS n, min(q.asked_at) AS since {_OPEN} GROUP BY t.graph"
     return {row["graph"]: (row["n"], row["since"]) for row in session.rows(sql, _NOT_FOR_PEOPLE)}
 
 
 def is_addressed_to(session: Session, reader: Reader, thread_id: str, interrupt_id: str) -> bool:
-    """Whether this question, open or not, was put to the reader."""
+    """Return whether this interrupt, open or not, names the reader or one of their roles."""
     named, marks = audiences.including(reader.name, reader.roles)
     sql = f"SELECT 1 FROM perdure_questions q WHERE q.thread_id = ? AND q.id = ? AND {named}"
     return session.row(sql, [thread_id, interrupt_id, *marks]) is not None
