@@ -32,7 +32,7 @@ from perdure.core.text import brief
 from perdure.core.types.rules import Rules
 from perdure.core.validation import checked_name
 from perdure.engine import patches
-from perdure.engine.attempt import Lookout, Stepper
+from perdure.engine.attempt import Stepper, StopPoller
 from perdure.engine.loader.served import ServedGraph
 from perdure.engine.progress import Observer
 from perdure.storage import schema
@@ -45,7 +45,7 @@ from perdure.workflows import PerdurePrune, PerdureThread
 
 MAX_ACTIVITIES = 500
 """At once, for each graph."""
-SETTLE_SECONDS = 3
+IDLE_SECONDS = 3
 GRACE_SECONDS = 2
 """How long a stopping worker lets its tasks run on. Then they are cancelled, for another worker."""
 
@@ -74,9 +74,9 @@ async def serve(
     await backend.temporal()
     await database.write(lambda session: catalogue.publish(session, settings.task_queue, listings))
 
-    courier, visibility = EventFlusher(database), backend.visibility
+    flusher, visibility = EventFlusher(database), backend.visibility
     await visibility.look(await backend.temporal())
-    activities = _activities(backend, graphs, courier, latest := deque[str](maxlen=16), observe, crash)
+    activities = _activities(backend, graphs, flusher, latest := deque[str](maxlen=16), observe, crash)
     options = {
         "graceful_shutdown_timeout": timedelta(seconds=drain),
         "deployment_config": deployment,
@@ -100,24 +100,24 @@ async def serve(
     finally:
         looking.cancel()
         try:
-            await _let_settle(await backend.temporal(), set(latest))
+            await _await_idle(await backend.temporal(), set(latest))
         finally:
             poller.stop()
-            stopped.add_done_callback(lambda _: courier.close())
+            stopped.add_done_callback(lambda _: flusher.close())
             await asyncio.shield(stopped)
 
 
 def _activities(
     backend: Backend,
     graphs: Sequence[ServedGraph],
-    courier: EventFlusher,
+    flusher: EventFlusher,
     latest: deque[str],
     observe: Observer,
     crash: CrashHook | None,
 ) -> dict[str, list[Any]]:
     """By task queue. The plain one takes starts from stock clients, and the retention Schedule."""
     settings, database, loop = backend.settings, backend.database, asyncio.get_running_loop()
-    books, lookout = Bookkeeping(database, settings, latest), Lookout(database)
+    books, stop_poller = Bookkeeping(database, settings, latest), StopPoller(database)
 
     def shared(rules: Rules) -> list[Any]:
         notify = bool(rules.notify or settings.webhook_url)
@@ -129,15 +129,12 @@ def _activities(
 
     activities = {settings.task_queue: [*shared(Rules()), Pruning(backend).prune]}
     for graph in graphs:
-        authority, hook = (
+        authorizer, hook = (
             AuthorizerCaller(graph.rules.authorizer, loop),
             crash or real_crash(settings.crash_at),
         )
-        tasks = GraphTasks(
-            Stepper(graph, database, settings, authority, lookout, courier, observe, hook),
-            loop,
-            backend.visibility,
-        )
+        stepper = Stepper(graph, database, settings, authorizer, stop_poller, flusher, observe, hook)
+        tasks = GraphTasks(stepper, loop, backend.visibility)
         activities[graph_queue(settings.task_queue, graph.name)] = [*shared(graph.rules), tasks.advance]
     return activities
 
@@ -169,14 +166,14 @@ async def _wake_blocked(backend: Backend, graphs: Sequence[ServedGraph]) -> None
             await delivery.wake(backend, thread_id, None)
 
 
-async def _let_settle(client: Client, thread_ids: Collection[str]) -> None:
+async def _await_idle(client: Client, thread_ids: Collection[str]) -> None:
     """Wait a moment for these workflows to come to rest.
 
     The database says "waiting" just before the workflow's last task. If the worker stopped polling then,
     Temporal could hand that task to the cancelled poll, and the next answer would wait for its timeout.
     """
     with suppress(TimeoutError, RPCError):
-        async with asyncio.timeout(SETTLE_SECONDS):
+        async with asyncio.timeout(IDLE_SECONDS):
             for thread_id in thread_ids:
                 while True:
                     seen = await client.get_workflow_handle(thread_id).describe()
@@ -214,12 +211,8 @@ class _Poller(threading.Thread):
             with concurrent.futures.ThreadPoolExecutor(2, "perdure-workflow") as executor:
                 asyncio.run(self._poll(executor))
         except Exception as error:
-            broken = (
-                error
-                if isinstance(error, Unavailable)
-                else Unavailable(f"The worker stopped: {brief(str(error))}")
-            )
-            self.stopped.set_exception(broken)
+            broken = Unavailable(f"The worker stopped: {brief(str(error))}")
+            self.stopped.set_exception(error if isinstance(error, Unavailable) else broken)
         else:
             self.stopped.set_result(None)
 

@@ -48,20 +48,20 @@ class GraphTasks:
         def may_burst() -> bool:
             return is_allowed and not activity.is_worker_shutdown()
 
-        visit = _Visit(
+        advancing = _OnGraphLoop(
             lambda: self._stepper.advance(request, info.workflow_run_id or "", info.attempt, lead, may_burst),
             self._graph_loop,
         )
         beat = (lease.total_seconds() if lease else self._lease) / BEATS_PER_LEASE
         try:
-            while not (await asyncio.wait([visit.outcome], timeout=beat))[0]:
+            while not (await asyncio.wait([advancing.outcome], timeout=beat))[0]:
                 activity.heartbeat()
         except asyncio.CancelledError:
-            await visit.cancel(patience=self._lease + 1)
+            await advancing.cancel(patience=self._lease + 1)
             raise
         try:
             known = {"lease_seconds": self._lease, "is_indexed": self._visibility.is_on}
-            return visit.outcome.result().model_copy(update=known)
+            return advancing.outcome.result().model_copy(update=known)
         except UnknownThread as error:
             raise ApplicationError(str(error), type="UnknownThread", non_retryable=True) from None
 
@@ -86,13 +86,13 @@ async def _was_cancelled_in_the_queue(info: activity.Info) -> bool:
     return False
 
 
-class _Visit:
+class _OnGraphLoop:
     """`Stepper.advance`, running on the other loop."""
 
-    def __init__(self, visit: _Advancing, loop: asyncio.AbstractEventLoop) -> None:
+    def __init__(self, advancing: _Advancing, loop: asyncio.AbstractEventLoop) -> None:
         self._here, self._there = asyncio.get_running_loop(), loop
         self.outcome: asyncio.Future[Outcome] = self._here.create_future()
-        loop.call_soon_threadsafe(self._start, visit)
+        loop.call_soon_threadsafe(self._start, advancing)
 
     async def cancel(self, patience: float) -> None:
         """Waits, so that what had finished is saved before another attempt can begin."""
@@ -101,15 +101,15 @@ class _Visit:
         if not self.outcome.cancel() and not self.outcome.cancelled():
             self.outcome.exception()
 
-    def _start(self, visit: _Advancing) -> None:
-        self._task = self._there.create_task(visit())
+    def _start(self, advancing: _Advancing) -> None:
+        self._task = self._there.create_task(advancing())
         self._task.add_done_callback(self._report)
 
     def _report(self, task: "asyncio.Task[Outcome]") -> None:
         with suppress(RuntimeError):  # the worker has stopped, and its loop is closed
-            self._here.call_soon_threadsafe(self._settle, task)
+            self._here.call_soon_threadsafe(self._resolve, task)
 
-    def _settle(self, task: "asyncio.Task[Outcome]") -> None:
+    def _resolve(self, task: "asyncio.Task[Outcome]") -> None:
         error = InterruptedError("The task was cancelled.") if task.cancelled() else task.exception()
         if self.outcome.done():
             return

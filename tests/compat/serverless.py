@@ -39,15 +39,15 @@ async def serverless(home, graph, rules=None, **settings):
     backend = await Backend.open(Settings(home=home, mode="step", **settings), {"target_host": "unused"})
     temporal = AsyncMock(namespace="default")
     backend.temporal = AsyncMock(return_value=temporal)
-    courier = EventFlusher(backend.database)
+    flusher = EventFlusher(backend.database)
     try:
         await backend.database.read(set_up_langgraph)
         queues = _activities(
-            backend, [ServedGraph("g", graph, rules=rules)], courier, deque(), lambda _: None, None
+            backend, [ServedGraph("g", graph, rules=rules)], flusher, deque(), lambda _: None, None
         )
         yield Serverless(home, Client(backend), temporal, queues)
     finally:
-        courier.close()
+        flusher.close()
         await backend.close()
 
 

@@ -16,7 +16,7 @@ from perdure.storage.database import Session
 from perdure.storage.tables import decisions, ledger
 from perdure.storage.tables.decisions import Decision
 from perdure.storage.tables.ledger import Intent
-from perdure.tasks.context import Attempt
+from perdure.tasks.context import AttemptInfo
 from perdure.threads import approvals
 
 Revise = Callable[[dict[str, Any]], dict[str, Any]]
@@ -35,13 +35,13 @@ class RejectedCall(Rejected):
 
 
 def require_grant(
-    attempt: Attempt, declared: Declaration, intent: Intent, arguments: dict[str, Any], revise: Revise
+    attempt: AttemptInfo, declared: Declaration, intent: Intent, arguments: dict[str, Any], revise: Revise
 ) -> Grant:
     """Raises `Hold` to ask for one, or `Rejected`."""
     assert declared.approval is not None
     thread_id, scope = attempt.thread.id, digest(intent.place, intent.id, intent.fingerprint)
-    attempt.scopes_presented.add(scope)
-    decision = attempt.write(lambda session: decisions.in_force(session, thread_id, scope))
+    attempt.results.approval_scopes.add(scope)
+    decision = attempt.writer.write(decisions.in_force, thread_id, scope)
     if decision and not decision.approved:
         rejection = RejectedCall(intent.name, decision.deciders[0][0], decision.reason)
         rejection.decision_id = decision.id
@@ -50,30 +50,30 @@ def require_grant(
         checked = _check(attempt, declared, decision, arguments, revise)
         if isinstance(checked, Grant):
             return checked
-        attempt.write(lambda session: decisions.void(session, thread_id, decision.id, checked))
+        attempt.writer.write(decisions.void, thread_id, decision.id, checked)
 
     def propose(session: Session) -> list[str]:
         ledger.propose(session, thread_id, intent, arguments)
         return decisions.voided(session, thread_id, scope)
 
     preview = declared.describe(arguments) or _as_a_call(intent.name, arguments)
-    earlier = attempt.write(propose)
-    asked = {
+    earlier = attempt.writer.write(propose)
+    value = {
         "action": intent.name,
         "preview": preview,
         "arguments": jsonable(arguments),
         "fingerprint": intent.fingerprint,
         "policy": jsonable(dataclasses.asdict(declared.approval)),
-        "needs_authorizer": attempt.authority.authorizer is not None,
+        "needs_authorizer": attempt.authorizer.authorizer is not None,
         "asked_again_because": earlier[-1] if earlier else None,
         "scope": scope,
         "tool_call": intent.tool_call,
     }
-    raise AwaitAnswer(InterruptKind.APPROVAL.prefix + digest(scope, len(earlier)), asked)
+    raise AwaitAnswer(InterruptKind.APPROVAL.prefix + digest(scope, len(earlier)), value)
 
 
 def _check(
-    attempt: Attempt, declared: Declaration, decision: Decision, arguments: dict[str, Any], revise: Revise
+    attempt: AttemptInfo, declared: Declaration, decision: Decision, arguments: dict[str, Any], revise: Revise
 ) -> Grant | str:
     """The grant, or why it no longer holds."""
     try:
@@ -85,10 +85,10 @@ def _check(
     assert declared.approval is not None
     if shortfall := approvals.shortfall(decision, declared.approval, attempt.thread.run.requester):
         return shortfall
-    if attempt.authority.authorizer is not None or decision.needs_authorizer:
+    if attempt.authorizer.authorizer is not None or decision.needs_authorizer:
         for by, roles in decision.deciders:
-            asked = approvals.authorization(attempt.thread, by, roles, declared.name, arguments | edits)
-            if objection := attempt.authority.objection(asked):
+            value = approvals.authorization(attempt.thread, by, roles, declared.name, arguments | edits)
+            if objection := attempt.authorizer.objection(value):
                 return objection
     if time.time() >= decision.expires_at:
         return "The approval expired before the effect ran."

@@ -32,7 +32,7 @@ from perdure.effects.lookup import look_up
 from perdure.storage.database import Session
 from perdure.storage.tables import ledger, threads
 from perdure.storage.tables.ledger import EffectRecord, Intent, Phase, Receipt
-from perdure.tasks.context import Scope, being, here
+from perdure.tasks.context import Scope, here, in_context
 from perdure.tasks.crash_points import Point
 
 logger = logging.getLogger("perdure")
@@ -67,21 +67,16 @@ class Call:
             )
         self._declared, self._scope, self._arguments, self._revise = declared, scope, arguments, revise
         self._attempt = scope.attempt
-        self._matcher = Matcher(
-            declared,
-            scope,
-            arguments,
-            fingerprint([declared.name, arguments], normalise=True),
-            here().tool_call,
-        )
+        self._fingerprint = fingerprint([declared.name, arguments], normalise=True)
+        self._matcher = Matcher(declared, scope, arguments, self._fingerprint, here().tool_call)
         self._survived = list(scope.failures)
         self._intent: Intent
 
     @contextmanager
     def under_way(self) -> Iterator[None]:
         scope = self._scope
-        if halt := scope.halted or self._attempt.ended:
-            raise scope.halt(halt)
+        if exit := scope.exit or self._attempt.results.ended:
+            raise scope.exit_with(exit)
         if scope.closed:
             raise Refused(
                 f"Effect {self._declared.name!r} was called after its node had returned. Wait for it there."
@@ -89,9 +84,9 @@ class Call:
         try:
             with self.counted():
                 yield
-        except TaskExit as halt:
-            self._attempt.time_questions(halt, self._attempt.rules.timers.get(self._declared.name))
-            raise scope.halt(halt) from None
+        except TaskExit as exit:
+            self._attempt.time_interrupts(exit, self._attempt.rules.timers.get(self._declared.name))
+            raise scope.exit_with(exit) from None
         except NotDone as failure:
             if hasattr(self, "_intent"):
                 failure.effect_id = self._intent.id  # type: ignore[attr-defined]
@@ -101,7 +96,7 @@ class Call:
     @contextmanager
     def counted(self) -> Iterator[None]:
         """The task does not end, and a stopping worker does not cancel it, during this block."""
-        mark, counts = object(), (self._scope.in_flight, self._attempt.in_flight)
+        mark, counts = object(), (self._scope.in_flight, self._attempt.results.in_flight)
         for each in counts:
             each.add(mark)
         try:
@@ -111,31 +106,28 @@ class Call:
                 each.discard(mark)
 
     def next(self) -> Done | SendPermit:
-        if done := self._attempt.recorded(
-            self._declared, self._scope, self._arguments, self._matcher.fingerprint
-        ):
+        attempt, declared = self._attempt, self._declared
+        if done := attempt.ledger.recorded(declared, self._scope, self._arguments, self._fingerprint):
             return done
         if not hasattr(self, "_intent"):
             if isinstance(matched := self._matcher.match(), Done):
                 return matched
             self._intent = matched
         while True:
-            entry = self._attempt.write(self._look)
-            if entry and (done := self._earlier_outcome(entry)):
+            record = self._attempt.writer.write(self._look)
+            if record and (done := self._earlier_outcome(record)):
                 return done
             self._scope.require_allowed(self._declared.name)
             grant = None
-            if self._declared.approval:
-                grant = require_grant(
-                    self._attempt, self._declared, self._intent, self._arguments, self._revise
-                )
-            if send := self._begin(entry, grant):
+            if declared.approval:
+                grant = require_grant(attempt, declared, self._intent, self._arguments, self._revise)
+            if send := self._begin(record, grant):
                 return send
 
     def last_check(self, send: SendPermit) -> None:
         """A freeze or a blocked loop can come between the intent and the send."""
         if time.monotonic() - send.checked_at > FRESH_SECONDS:
-            self._attempt.write(lambda session: None)
+            self._attempt.writer.flush()
 
     @contextmanager
     def sending(self, send: SendPermit) -> Iterator[None]:
@@ -144,7 +136,7 @@ class Call:
         named = {"thread_id": self._attempt.thread.id, "effect": name, "effect_id": self._intent.id}
         with span(f"effect {name}", **named, attempt=send.number) as traced:
             try:
-                with being(dataclasses.replace(here(), key=send.key)):
+                with in_context(dataclasses.replace(here(), key=send.key)):
                     yield
             except BaseException as error:
                 traced["error"] = type(error).__name__
@@ -157,9 +149,7 @@ class Call:
             receipt = Receipt(value)
         except BadValue as error:
             problem = f"{self._declared.name} ran, but what it returned cannot be saved: {error}"
-            attempt.write(
-                lambda session: ledger.doubt(session, effect_id, send.number, attempt.clock(), problem)
-            )
+            attempt.writer.write(lambda s: ledger.doubt(s, effect_id, send.number, attempt.clock(), problem))
             raise Backoff(0, problem) from None
 
         def keep(session: Session) -> None:
@@ -170,9 +160,9 @@ class Call:
             ledger.mark_done(session, effect_id, receipt)
 
         try:
-            attempt.write(finish)
+            attempt.writer.write(finish)
         except LeaseLost:
-            attempt.database.write_sync(keep)
+            attempt.writer.database.write_sync(keep)
             logger.warning(
                 "%s returned after its lease was lost. See `perdure effects`.", self._declared.name
             )
@@ -181,54 +171,51 @@ class Call:
 
     def raised(self, send: SendPermit, error: BaseException) -> bool:
         """Whether the effect is known not to have happened."""
-        attempt, effect_id, told = (
-            self._attempt,
-            self._intent.id,
-            brief(f"{type(error).__name__}: {error}".removesuffix(": ")),
-        )
+        attempt, effect_id = self._attempt, self._intent.id
+        cause = brief(f"{type(error).__name__}: {error}".removesuffix(": "))
         # LangGraph runs a node again after an interrupt, so what comes before one must be repeatable.
         if isinstance(error, NotDone | GraphInterrupt | ParentCommand | Blocked):
             note = str(error) if isinstance(error, NotDone) else "It stopped to ask or to hand over."
-            attempt.write(lambda session: ledger.mark_not_done(session, effect_id, send.number, note))
+            attempt.writer.write(ledger.mark_not_done, effect_id, send.number, note)
             return True
-        attempt.write(lambda session: ledger.doubt(session, effect_id, send.number, attempt.clock(), told))
+        attempt.writer.write(lambda s: ledger.doubt(s, effect_id, send.number, attempt.clock(), cause))
         return False
 
-    def halt_for_reconciling(self) -> None:
-        self._scope.halt(
+    def exit_for_lookup(self) -> None:
+        self._scope.exit_with(
             Backoff(0, f"{self._declared.name} was cancelled part-way. Finding out what happened")
         )
 
     def _look(self, session: Session) -> EffectRecord | None:
         effect_id = self._intent.id
-        entry = ledger.find(session, effect_id)
-        if entry is None:
+        record = ledger.find(session, effect_id)
+        if record is None:
             return None
         ledger.use(session, self._attempt.thread.id, effect_id, self._intent.tasks)
         ledger.adopt_late_receipt(session, effect_id)
         if not ledger.is_in_flight(session, effect_id):
-            ledger.doubt(session, effect_id, entry.sends, self._attempt.clock())
+            ledger.doubt(session, effect_id, record.sends, self._attempt.clock())
         return ledger.find(session, effect_id)
 
-    def _earlier_outcome(self, entry: EffectRecord) -> Done | None:
+    def _earlier_outcome(self, record: EffectRecord) -> Done | None:
         """None if the effect may be sent."""
-        if entry.compensated_at is not None:
+        if record.compensated_at is not None:
             raise NotDone(
-                f"{entry.name} was done under the key {entry.key!r}, and then undone. Use a new key."
+                f"{record.name} was done under the key {record.key!r}, and then undone. Use a new key."
             )
-        if entry.may_have_happened and entry.fingerprint != self._intent.fingerprint:
-            return self._matcher.settle_business_conflict(entry)
-        if entry.receipt is not None:
-            return Done(self._receipt(entry.receipt))
-        if entry.phase is Phase.SENT:
-            if entry.doubted_at is None:
+        if record.may_have_happened and record.fingerprint != self._intent.fingerprint:
+            return self._matcher.resolve_business_conflict(record)
+        if record.receipt is not None:
+            return Done(self._receipt(record.receipt))
+        if record.phase is Phase.SENT:
+            if record.doubted_at is None:
                 raise Backoff(
-                    1, f"{entry.name} is being sent under the same key by another task. Looking again"
+                    1, f"{record.name} is being sent under the same key by another task. Looking again"
                 )
-            return look_up(self._attempt, self._declared, entry)
-        if entry.survived and entry.ordinal is not None:
+            return look_up(self._attempt, self._declared, record)
+        if record.survived and record.ordinal is not None:
             # The task caught this failure and went on to other effects, perhaps to try the same again.
-            raise NotDone(entry.note)
+            raise NotDone(record.note)
         return None
 
     def _receipt(self, stored: bytes) -> Any:
@@ -242,33 +229,31 @@ class Call:
     def _begin(self, seen: EffectRecord | None, grant: Grant | None) -> SendPermit | None:
         attempt, intent, nonce = self._attempt, self._intent, uuid.uuid4().hex
         edits = grant.edits if grant else {}
-        if attempt.ended:
-            raise attempt.ended
+        if attempt.results.ended:
+            raise attempt.results.ended
         attempt.reach(Point.BEFORE_INTENT, intent.name)
 
         # A budget counts an effect once, however often it is sent. It never stands in the way of an undoing.
-        payers = self._scope.payers if not (seen and seen.sends) and not attempt.undoing else []
+        payers = self._scope.payers if not (seen and seen.sends) and not self._scope.compensates else []
 
         def begin(session: Session) -> bool:
             if ledger.has_begun(session, intent.id, nonce):
                 return True
             if threads.get(session, attempt.thread.id).lifecycle.stopping:
                 raise Stopped("The thread has been told to stop.")
-            if hold := attempt.meter.hold(session, payers, ["effects"], intent.place):
-                raise hold
+            if spent := attempt.results.meter.interrupt_if_spent(session, payers, ["effects"], intent.place):
+                raise spent
             if grant and time.time() >= grant.expires_at:
                 return False
             ledger.mark_survived(session, self._survived, True)
-            sent = self._arguments | edits
-            if not ledger.begin(
-                session, attempt.lease, intent, sent, seen, nonce, grant.id if grant else None
-            ):
+            sent, grant_id = self._arguments | edits, grant.id if grant else None
+            if not ledger.begin(session, attempt.writer.lease, intent, sent, seen, nonce, grant_id):
                 return False
-            attempt.meter.charge(session, {payer: {"effects": 1} for payer in payers})
+            attempt.results.meter.charge(session, {payer: {"effects": 1} for payer in payers})
             return True
 
         checked_at = time.monotonic()
-        if not attempt.write(begin):
+        if not attempt.writer.write(begin):
             return None
         attempt.reach(Point.AFTER_INTENT, intent.name)
         return SendPermit(intent.key, (seen.sends if seen else 0) + 1, edits, checked_at)
@@ -300,13 +285,12 @@ async def aperform(call: Call, function: Callable[[dict[str, Any]], Awaitable[An
                     value = await function(step.edits)
             except asyncio.CancelledError as error:
                 # A timeout around the call: its caller must not go on as if it had failed.
-                call.halt_for_reconciling()
+                call.exit_for_lookup()
                 _step(call, call.raised, step, error)
                 raise
             except BaseException as error:
-                if await _outcome(call, _step(call, call.raised, step, error)) or not isinstance(
-                    error, Exception
-                ):
+                is_not_done = await _outcome(call, _step(call, call.raised, step, error))
+                if is_not_done or not isinstance(error, Exception):
                     raise
             else:
                 await _outcome(call, _step(call, call.succeeded, step, value))
@@ -343,5 +327,5 @@ async def _outcome(call: Call, pending: "Future[T]") -> T:
         return await asyncio.shield(awaited)
     except asyncio.CancelledError:
         awaited.add_done_callback(lambda done: done.exception())
-        call.halt_for_reconciling()
+        call.exit_for_lookup()
         raise

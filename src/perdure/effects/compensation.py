@@ -12,55 +12,58 @@ from perdure.effects.decorator import effect
 from perdure.storage.database import Session
 from perdure.storage.tables import ledger
 from perdure.storage.tables.ledger import EffectRecord, Phase
-from perdure.tasks.context import Attempt, Here, Scope, being, drain
+from perdure.tasks.context import AttemptInfo, Scope, TaskContext, drain, in_context
 
 
-def to_undo(session: Session, attempt: Attempt) -> tuple[list[EffectRecord], list[EffectRecord]]:
-    """The thread's standing effects, latest first: those that declare a compensation, and the rest."""
-    done = ledger.sent_by(session, attempt.thread.id, Phase.DONE, compensations=False)
-    standing = [entry for entry in done if entry.compensated_at is None]
-    able = [bool((found := registry.find(attempt, entry)) and found.compensate) for entry in standing]
-    return (
-        [entry for entry, can in zip(standing, able, strict=True) if can],
-        [entry for entry, can in zip(standing, able, strict=True) if not can],
-    )
+def standing(session: Session, thread_id: str) -> list[EffectRecord]:
+    """Return the thread's effects that are done and not compensated, the latest first."""
+    done = ledger.sent_by(session, thread_id, Phase.DONE, compensations=False)
+    return [record for record in done if record.compensated_at is None]
 
 
-async def undo(attempt: Attempt, entry: EffectRecord) -> None:
+def candidates(session: Session, attempt: AttemptInfo) -> tuple[list[EffectRecord], list[EffectRecord]]:
+    """Split the thread's standing effects into those that declare a compensation, and the rest."""
+    able, unable = list[EffectRecord](), list[EffectRecord]()
+    for record in standing(session, attempt.thread.id):
+        declared = registry.find(attempt, record)
+        (able if declared and declared.compensate else unable).append(record)
+    return able, unable
+
+
+async def run(attempt: AttemptInfo, record: EffectRecord) -> None:
     """Raises a `Halt` if it must wait or ask, and whatever else the compensation raises."""
-    declared = registry.find(attempt, entry)
-    assert declared is not None and declared.compensate is not None and entry.receipt is not None
+    declared = registry.find(attempt, record)
+    assert declared is not None and declared.compensate is not None and record.receipt is not None
     function = declared.compensate
     if not hasattr(function, "_perdure_effect"):
-        function = effect(name=f"undo {entry.name}"[:200])(_as_function(function))
-    given = await attempt.database.read(lambda session: ledger.typed_arguments(session, entry.id))
-    arguments, receipt = _wanted_by(declared.compensate, given), decode(entry.receipt)
-    scope = Scope(attempt, digest("undo", entry.id), f"undo {entry.name}", None, [], set())
-    attempt.undoing = entry.id
+        function = effect(name=f"undo {record.name}"[:200])(_as_function(function))
+    given = await attempt.writer.database.read(lambda session: ledger.typed_arguments(session, record.id))
+    arguments, receipt = _wanted_by(declared.compensate, given), decode(record.receipt)
+    scope = Scope(attempt, digest("undo", record.id), f"undo {record.name}", compensates=record.id)
     try:
-        with being(Here(scope)):
+        with in_context(TaskContext(scope)):
             if inspect.iscoroutinefunction(function):
                 await function(receipt, **arguments)
             else:
                 await asyncio.to_thread(function, receipt, **arguments)
     except (Exception, TaskExit):
-        if not scope.halted:
+        if not scope.exit:
             raise
     await drain(scope.in_flight)
-    if scope.halted:
-        raise scope.halted
+    if scope.exit:
+        raise scope.exit
 
 
 def _as_function(compensate: Any) -> Any:
     """A partial or a callable object will do too."""
 
-    async def undo(receipt: Any, **arguments: Any) -> Any:
+    async def compensation(receipt: Any, **arguments: Any) -> Any:
         if inspect.iscoroutinefunction(compensate):
             return await compensate(receipt, **arguments)
         result = await asyncio.to_thread(compensate, receipt, **arguments)
         return await result if inspect.isawaitable(result) else result
 
-    return undo
+    return compensation
 
 
 def _wanted_by(function: Any, given: dict[str, Any]) -> dict[str, Any]:

@@ -17,7 +17,7 @@ from perdure.core.types.approval import Approval
 from perdure.core.types.declaration import DEADLINE_SECONDS, SETTLE_SECONDS, Declaration
 from perdure.effects import registry
 from perdure.effects.call import Call, aperform, perform
-from perdure.tasks.context import Scope, being, here
+from perdure.tasks.context import Scope, here, in_context
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -111,11 +111,11 @@ def idempotency_key(label: str | None = None) -> str:
     A `label` gives another key, for a second request from the same place. Outside Perdure, and outside an
     effect, each key is random.
     """
-    place = here()
-    if place.key is not None:
-        key = place.key
-    elif place.scope is not None:
-        key = digest(place.scope.place, place.tool_call)
+    context = here()
+    if context.key is not None:
+        key = context.key
+    elif context.scope is not None:
+        key = digest(context.scope.place, context.tool_call)
     else:
         key = uuid.uuid4().hex
     return key if label is None else digest(key, label)
@@ -150,7 +150,9 @@ def _wrap(function: Any, declared: Declaration, ignore: Collection[str]) -> Any:
 def _outside(declared: Declaration, bound: "_Bound") -> AbstractContextManager[None]:
     if declared.approval:
         raise Refused(f"Effect {declared.name!r} needs an approval, so it runs only under Perdure.")
-    return being(dataclasses.replace(here(), key=declared.business_key(bound.recorded) or uuid.uuid4().hex))
+    return in_context(
+        dataclasses.replace(here(), key=declared.business_key(bound.recorded) or uuid.uuid4().hex)
+    )
 
 
 class _Bound:

@@ -37,7 +37,7 @@ class Matcher:
         patience = time.monotonic() + scope.attempt.lease_seconds
         with scope.lock:
             if name not in scope.unclaimed:
-                earlier = scope.attempt.write(lambda session: ledger.calls_in(session, scope.place, name))
+                earlier = scope.attempt.writer.write(ledger.calls_in, scope.place, name)
                 scope.unclaimed[name] = earlier
                 scope.counts[f"effect {name}"] = max((each.ordinal or 0 for each in earlier), default=-1) + 1
             unclaimed, may_inherit = scope.unclaimed[name], scope.attempt.thread.info.fork_salt is not None
@@ -54,55 +54,53 @@ class Matcher:
                     ordinal = scope.next_number(f"effect {name}")
                     key = digest(scope.place, name, ordinal)
                     return self._intent(key, key, ordinal)
-                ruling = self._ruling(other)
-                if ruling is None and time.monotonic() < patience:
+                answer = self._answer(other)
+                if answer is None and time.monotonic() < patience:
                     # The earlier call may belong to a concurrent branch that has not got to it yet.
                     scope.lock.wait(patience - time.monotonic())
                     continue
-                if ruling is None:
+                if answer is None:
                     raise self._conflict(other)
                 self._claim(other)
                 may_inherit = False
-                if isinstance(ruling, Done):
-                    return ruling
+                if isinstance(answer, Done):
+                    return answer
 
-    def settle_business_conflict(self, other: EffectRecord) -> Done:
+    def resolve_business_conflict(self, other: EffectRecord) -> Done:
         """The key has been used with other arguments, here or in another thread."""
-        self.scope.attempt.write(
-            lambda session: ledger.use(session, self.scope.attempt.thread.id, other.id, self.scope.tasks)
-        )
-        ruling = self._ruling(other)
-        if ruling is None:
+        self.scope.attempt.writer.write(ledger.use, self.scope.attempt.thread.id, other.id, self.scope.tasks)
+        answer = self._answer(other)
+        if answer is None:
             raise self._conflict(other)
-        if not isinstance(ruling, Done):
+        if not isinstance(answer, Done):
             raise NotDone(f"{other.name} was not sent: its key {other.key!r} is in use with other arguments.")
-        return ruling
+        return answer
 
     def _inherit(self) -> list[EffectRecord]:
         """In a fork that reuses receipts: the source's entry for this call, which now becomes this task's."""
         scope, name = self.scope, self.declared.name
         call = scope.place, scope.counts[f"effect {name}"], scope.node, scope.tasks
-        taken = scope.attempt.write(
-            lambda s: receipts.take_copy(s, scope.attempt.thread.id, name, self.fingerprint, *call)
+        taken = scope.attempt.writer.write(
+            receipts.take_copy, scope.attempt.thread.id, name, self.fingerprint, *call
         )
         scope.counts[f"effect {name}"] += len(taken)
         return taken
 
-    def _claim(self, entry: EffectRecord) -> None:
-        self.scope.unclaimed[entry.name].remove(entry)
+    def _claim(self, record: EffectRecord) -> None:
+        self.scope.unclaimed[record.name].remove(record)
         self.scope.lock.notify_all()
 
-    def _ruling(self, other: EffectRecord) -> Done | bool | None:
+    def _answer(self, other: EffectRecord) -> Done | bool | None:
         """None if nobody has ruled on the conflict, and False if it was ruled not done."""
-        attempt, question = self.scope.attempt, self._question(other)
-        ruled = attempt.write(lambda session: answers.winning_value(session, attempt.thread.id, question))
-        if ruled is None or not ruled["done"]:
-            return ruled and False
+        attempt, id = self.scope.attempt, self._interrupt_id(other)
+        given = attempt.writer.write(answers.winning_value, attempt.thread.id, id)
+        if given is None or not given["done"]:
+            return given and False
         return Done(
-            ruled["receipt"] if "receipt" in ruled or other.receipt is None else decode(other.receipt)
+            given["receipt"] if "receipt" in given or other.receipt is None else decode(other.receipt)
         )
 
-    def _question(self, other: EffectRecord) -> str:
+    def _interrupt_id(self, other: EffectRecord) -> str:
         return InterruptKind.EFFECT.prefix + digest(self.scope.place, other.id, "conflict")
 
     def _conflict(self, other: EffectRecord) -> AwaitAnswer:
@@ -110,8 +108,8 @@ class Matcher:
             f"{other.name} was already sent with {brief(readable(other.arguments), 200)}, "
             f"and is now called with {brief(readable(self.arguments), 200)}."
         )
-        asked = {"effect": other.id, "problem": "conflict", "why": why, "arguments": jsonable(self.arguments)}
-        return AwaitAnswer(self._question(other), asked)
+        value = {"effect": other.id, "problem": "conflict", "why": why, "arguments": jsonable(self.arguments)}
+        return AwaitAnswer(self._interrupt_id(other), value)
 
     def _intent(self, id: str, key: str, ordinal: int | None) -> Intent:
         declared, scope = self.declared, self.scope
@@ -126,6 +124,6 @@ class Matcher:
             self.fingerprint,
             declared.origin,
             self.tool_call,
-            scope.attempt.undoing,
+            scope.compensates,
             scope.tasks,
         )

@@ -1,5 +1,8 @@
 """An intent with no receipt: finding out what happened, before anything is sent again."""
 
+import dataclasses
+from contextlib import suppress
+
 from perdure.core.callbacks import call_back
 from perdure.core.codec.digest import digest
 from perdure.core.errors import BadValue, NotDone
@@ -7,41 +10,39 @@ from perdure.core.interrupts import InterruptKind
 from perdure.core.task_exits import AwaitAnswer, Backoff
 from perdure.core.text import brief
 from perdure.core.types.declaration import Absent, Declaration, Done, Pending, Unknown
+from perdure.effects import registry
+from perdure.storage.database import Session
 from perdure.storage.tables import ledger
-from perdure.storage.tables.ledger import EffectRecord, Receipt
-from perdure.tasks.context import Attempt
+from perdure.storage.tables.ledger import EffectRecord, Phase, Receipt
+from perdure.tasks.context import AttemptInfo
 
 LOOKUP_SECONDS = 60
 
 
-def look_up(attempt: Attempt, declared: Declaration, entry: EffectRecord) -> Done | None:
+def look_up(attempt: AttemptInfo, declared: Declaration, record: EffectRecord) -> Done | None:
     """None means that it is safe to send again. Raises a `Halt` while neither is known."""
-    assert entry.doubted_at is not None
+    assert record.doubted_at is not None
     # Measured before the lookup: only one that begins after the settle window can prove absence.
-    waited = attempt.clock() - entry.doubted_at
+    waited = attempt.clock() - record.doubted_at
     if declared.idempotent:
-        if entry.errors >= attempt.max_attempts:
-            raise _block(entry, f"It raised on each of {entry.errors} sends.")
-        if entry.errors and (early := _backoff(entry.errors) - waited) > 0:
-            raise Backoff(early, f"{entry.name} raised {entry.note}. Sending it again with the same key")
+        if record.errors >= attempt.max_attempts:
+            raise _block(record, f"It raised on each of {record.errors} sends.")
+        if record.errors and (early := _backoff(record.errors) - waited) > 0:
+            raise Backoff(early, f"{record.name} raised {record.note}. Sending it again with the same key")
         return None
     if declared.lookup is None:
-        raise _block(entry, "It has no lookup and is not idempotent.")
+        raise _block(record, "It has no lookup and is not idempotent.")
 
     try:
-        found = call_back(declared.lookup, entry.key, attempt.authority.loop, LOOKUP_SECONDS)
+        found = call_back(declared.lookup, record.key, attempt.authorizer.loop, LOOKUP_SECONDS)
     except Exception as error:
-        errors = entry.lookup_errors + 1
-        attempt.write(lambda session: ledger.count_lookup_errors(session, entry, errors))
+        errors, cause = record.lookup_errors + 1, brief(repr(error))
+        attempt.writer.write(ledger.count_lookup_errors, record, errors)
         if errors >= attempt.max_attempts:
-            raise _block(
-                entry, f"Its lookup failed {errors} times, last with {brief(repr(error))}."
-            ) from None
-        raise Backoff(
-            _backoff(errors), f"The lookup of {entry.name} raised {brief(repr(error))}. Asking again"
-        ) from None
-    if entry.lookup_errors:
-        attempt.write(lambda session: ledger.count_lookup_errors(session, entry, 0))
+            raise _block(record, f"Its lookup failed {errors} times, last with {cause}.") from None
+        raise Backoff(_backoff(errors), f"The lookup of {record.name} raised {cause}. Asking again") from None
+    if record.lookup_errors:
+        attempt.writer.write(ledger.count_lookup_errors, record, 0)
 
     match found:
         case Done():
@@ -49,43 +50,73 @@ def look_up(attempt: Attempt, declared: Declaration, entry: EffectRecord) -> Don
                 receipt = Receipt(found.receipt)
             except BadValue as error:
                 raise _block(
-                    entry, f"Its lookup found it, but the receipt cannot be saved: {error}."
+                    record, f"Its lookup found it, but the receipt cannot be saved: {error}."
                 ) from None
-            attempt.write(
-                lambda session: ledger.mark_done(session, entry.id, receipt, "Found by its lookup.")
-            )
+            attempt.writer.write(ledger.mark_done, record.id, receipt, "Found by its lookup.")
             return found
         case Pending() if waited < declared.deadline:
             seconds = min(max(waited / 4, 1), 60, declared.deadline - waited)
-            raise Backoff(seconds, f"{entry.name} is pending at the service. Asking again")
+            raise Backoff(seconds, f"{record.name} is pending at the service. Asking again")
         case Pending():
-            raise _block(entry, f"It was still pending after {declared.deadline:g} s.")
+            raise _block(record, f"It was still pending after {declared.deadline:g} s.")
         case Absent() if waited < declared.settle:
-            raise Backoff(declared.settle - waited, f"{entry.name} is not at the service yet. Looking again")
-        case Absent() if entry.errors >= attempt.max_attempts:
-            note = f"{entry.name} raised on each of {entry.errors} sends, last with {entry.note}"
-            attempt.write(lambda session: ledger.mark_not_done(session, entry.id, entry.sends, note))
+            raise Backoff(declared.settle - waited, f"{record.name} is not at the service yet. Looking again")
+        case Absent() if record.errors >= attempt.max_attempts:
+            note = f"{record.name} raised on each of {record.errors} sends, last with {record.note}"
+            attempt.writer.write(ledger.mark_not_done, record.id, record.sends, note)
             raise NotDone(note)
         case Absent():
             return None
         case Unknown():
-            raise _block(entry, f"Its lookup cannot tell. {found.reason or ''}".strip())
+            raise _block(record, f"Its lookup cannot tell. {found.reason or ''}".strip())
     raise _block(
-        entry, f"Its lookup returned {brief(repr(found), 80)}, not Done, Pending, Absent or Unknown."
+        record, f"Its lookup returned {brief(repr(found), 80)}, not Done, Pending, Absent or Unknown."
     )
+
+
+def look_up_all(attempt: AttemptInfo) -> Backoff | None:
+    """Blocks. Returns the wait after which to call it again, if a lookup could still tell more."""
+
+    def doubt(session: Session) -> list[EffectRecord]:
+        for record in ledger.sent_by(session, attempt.thread.id, Phase.SENT):
+            ledger.adopt_late_receipt(session, record.id)
+            ledger.doubt(session, record.id, record.sends, attempt.clock())
+        return ledger.sent_by(session, attempt.thread.id, Phase.SENT)
+
+    waits = []
+    for record in attempt.writer.write(doubt):
+        try:
+            with suppress(AwaitAnswer, NotDone):
+                _look_up_briefly(attempt, record)
+        except Backoff as wait:
+            waits.append(wait)
+    return min(waits, key=lambda wait: wait.seconds, default=None)
+
+
+def _look_up_briefly(attempt: AttemptInfo, record: EffectRecord) -> None:
+    declared = registry.find(attempt, record)
+    if declared is None or declared.lookup is None:
+        return
+    # One that is still pending must not hold up the stop for its whole deadline.
+    looking = dataclasses.replace(
+        declared, idempotent=False, deadline=min(declared.deadline, max(declared.settle, 1))
+    )
+    if look_up(attempt, looking, record) is None:
+        note = "Its lookup did not find it, and the thread was stopped."
+        attempt.writer.write(ledger.mark_not_done, record.id, record.sends, note)
 
 
 def _backoff(errors: int) -> float:
     return min(2.0 ** min(errors - 1, 6), 60)
 
 
-def _block(entry: EffectRecord, why: str) -> AwaitAnswer:
-    told = f"Whether {entry.name} happened is not known. {(entry.note or '').rstrip('.')}. {why}"
-    asked = {
-        "effect": entry.id,
+def _block(record: EffectRecord, why: str) -> AwaitAnswer:
+    text = f"Whether {record.name} happened is not known. {(record.note or '').rstrip('.')}. {why}"
+    value = {
+        "effect": record.id,
         "problem": "unknown",
-        "why": told,
-        "key": entry.key,
-        "arguments": entry.arguments,
+        "why": text,
+        "key": record.key,
+        "arguments": record.arguments,
     }
-    return AwaitAnswer(InterruptKind.EFFECT.prefix + digest(entry.id, entry.sends), asked)
+    return AwaitAnswer(InterruptKind.EFFECT.prefix + digest(record.id, record.sends), value)

@@ -15,21 +15,20 @@ from perdure.core.metrics import TAKEOVERS
 from perdure.core.settings import Settings
 from perdure.core.task_exits import Abort, LeaseLost, Stopped
 from perdure.core.types.thread import ThreadRecord
-from perdure.engine.burst import Burst, Pace
 from perdure.engine.loader.served import ServedGraph
+from perdure.engine.planner import Burst, Pace
 from perdure.engine.progress import Observer
-from perdure.engine.results import Changes
 from perdure.engine.state.snapshot import ReadAhead
-from perdure.engine.step import HALTED, Visit
+from perdure.engine.step import HALTED, Step, run_step
 from perdure.storage.artifacts import ArtifactStore
 from perdure.storage.database import Database, Lazy, Session
 from perdure.storage.tables import budgets, replies, results, threads
 from perdure.storage.tables import timers as timer_table
 from perdure.storage.tables.leases import WHOLE, Lease, Token
-from perdure.tasks.context import Attempt, drain
+from perdure.tasks.context import AttemptInfo, drain
 from perdure.tasks.crash_points import CrashHook
 from perdure.tasks.events import EventFlusher
-from perdure.tasks.meter import Meter
+from perdure.tasks.writer import FencedWriter, StepResults
 from perdure.threads import timers
 from perdure.threads.authorizer import AuthorizerCaller
 
@@ -40,12 +39,14 @@ LOOK_SECONDS = 0.2
 SPARE_SECONDS = 60
 """How long a pause or a cancel waits for an effect that is under way."""
 
+_Claim = tuple[Lazy[Token | None], Lazy[ThreadRecord | None], Lazy[dict[str, budgets.Account]]]
+
 
 class UnknownThread(PerdureError):
     """The thread is not in this worker's database."""
 
 
-class Lookout:
+class StopPoller:
     """Which threads have been told to stop. One query serves all of a worker's visits.
 
     Temporal could cancel the activities, but only in reply to a heartbeat, and each of those is a write.
@@ -55,7 +56,7 @@ class Lookout:
         self._database, self._lock = database, asyncio.Lock()
         self._stopping, self._as_of = set[str](), 0.0
 
-    async def sees(self, thread_id: str) -> bool:
+    async def is_stopping(self, thread_id: str) -> bool:
         async with self._lock:
             if (now := time.monotonic()) - self._as_of > LOOK_SECONDS * 0.9:
                 with suppress(Unavailable):
@@ -70,15 +71,15 @@ class Stepper:
     graph: ServedGraph
     database: Database
     settings: Settings
-    authority: AuthorizerCaller
-    lookout: Lookout
-    courier: EventFlusher
+    authorizer: AuthorizerCaller
+    stop_poller: StopPoller
+    flusher: EventFlusher
     observe: Observer
     crash: CrashHook
     _read_ahead: ReadAhead = field(default_factory=ReadAhead, init=False)
 
     @functools.cached_property
-    def _shelf(self) -> ArtifactStore:
+    def _artifacts(self) -> ArtifactStore:
         return ArtifactStore(self.settings.artifacts, self.database.cipher)
 
     @functools.cached_property
@@ -98,7 +99,7 @@ class Stepper:
         work, execution, settings = request.work, request.execution, self.settings
         slot = WHOLE if work is None or work.whole else work.share
         lease = Lease(execution.thread, slot, Token(execution.number, request.sequence, attempt_number))
-        meter, burst = Meter(execution.thread), Burst(self._pace, execution.thread, may_burst)
+        collected, burst = StepResults(execution.thread), Burst(self._pace, execution.thread, may_burst)
         TAKEOVERS.labels(self.graph.name).inc(attempt_number > 1)
         if attempt_number > 1:
             logger.info(
@@ -107,44 +108,38 @@ class Stepper:
 
         ahead = self._read_ahead.take(execution.thread, work)
 
-        def claim(
-            session: Session,
-        ) -> tuple[Lazy[Token | None], Lazy[ThreadRecord | None], Lazy[dict[str, budgets.Account]]]:
+        def claim(session: Session) -> _Claim:
             """For a node it is one round trip to the database, so nothing in it waits for a row."""
             earlier = lease.claim(session)
             if work is None:
                 threads.note_workflow_run(session, execution.thread, run_id)
                 self._apply_limits(session, threads.get(session, execution.thread), clock_lead)
             burst.begin(session, is_plan=work is None)
-            return (
-                earlier,
-                threads.find_lazily(session, execution.thread),
-                budgets.accounts_lazily(session, execution.thread),
-            )
+            found = threads.find_lazily(session, execution.thread)
+            return earlier, found, budgets.accounts_lazily(session, execution.thread)
 
         try:
             earlier, found, accounts = await self.database.write(claim)
-            thread, meter.accounts = found(), accounts()
+            thread, collected.meter.accounts = found(), accounts()
             assert thread is not None
-            attempt = Attempt(
-                database=self.database,
-                lease=lease,
+            attempt = AttemptInfo(
                 thread=thread,
-                authority=self.authority,
                 rules=self.graph.rules,
+                ledger=FencedWriter(self.database, lease, collected),
+                results=collected,
+                artifacts=self._artifacts,
+                authorizer=self.authorizer,
                 clock=lambda: time.time() + clock_lead,
                 lease_seconds=settings.lease_seconds,
                 max_attempts=settings.max_attempts,
+                notifies=bool(self.graph.rules.notify or settings.webhook_url),
                 crash=self.crash,
-                meter=meter,
-                shelf=self._shelf,
             )
-            changes = Changes(attempt, notify=bool(self.graph.rules.notify or settings.webhook_url))
             reading = ahead.reading if ahead and ahead.token == earlier() else None
-            visit = Visit(self.graph, request, changes, burst, reading, self.observe)
-            with self.courier.serving(attempt.narrator, lambda: attempt.write(lambda session: None)):
-                outcome = await self._watch(attempt, visit)
-            if visit.has_closed_a_step and outcome.next and outcome.next[0].whole:
+            step = Step(self.graph, request, attempt, burst, reading, self.observe)
+            with self.flusher.serving(collected.events, attempt.writer.flush):
+                outcome = await self._watch(step)
+            if step.has_closed and outcome.next and outcome.next[0].whole:
                 self._read_ahead.begin(attempt, outcome.next[0])
             return outcome
         except LeaseLost:
@@ -167,10 +162,8 @@ class Stepper:
             results.drop(session, thread.id, "error")  # of a task that failed as it was being stopped
         if thread.lifecycle.is_ending or thread.lifecycle.compensating:
             return
-        for agent, budget in [
-            (budgets.WHOLE, rules.budget),
-            *((n, a.budget) for n, a in rules.agents.items()),
-        ]:
+        of_agents = [(name, agent.budget) for name, agent in rules.agents.items()]
+        for agent, budget in [(budgets.WHOLE, rules.budget), *of_agents]:
             if budget:
                 budgets.set_limits(session, thread.id, agent, budget, replace=False)
         deadline = timer_table.deadline(session, thread.id)
@@ -179,14 +172,13 @@ class Stepper:
         elif deadline is None:
             return
         timer_table.move_to_temporals_clock(session, thread.id, clock_lead)
-        if (
-            deadline := timer_table.deadline(session, thread.id)
-        ) is not None and deadline <= time.time() + clock_lead:
+        deadline = timer_table.deadline(session, thread.id)
+        if deadline is not None and deadline <= time.time() + clock_lead:
             timer_table.set_deadline(session, thread.id, None)
             timers.miss_deadline(session, thread, deadline)
 
-    async def _watch(self, attempt: Attempt, visit: Visit) -> Outcome:
-        running = asyncio.ensure_future(visit.run())
+    async def _watch(self, step: Step) -> Outcome:
+        attempt, running = step.attempt, asyncio.ensure_future(run_step(step))
         try:
             while not (await asyncio.wait([running], timeout=LOOK_SECONDS))[0]:
                 if await self._must_stop(attempt):
@@ -198,25 +190,27 @@ class Stepper:
         except BaseException:
             await _stop(running, attempt, Abort("The attempt was cancelled."), attempt.lease_seconds)
             raise
-        await attempt.awrite(
-            lambda session: replies.keep(session, attempt.thread.id, dict(attempt.tool_replies))
+        await attempt.writer.awrite(
+            lambda s: replies.keep(s, attempt.thread.id, dict(attempt.results.tool_replies))
         )
         return HALTED
 
-    async def _must_stop(self, attempt: Attempt) -> bool:
-        meter = attempt.meter
-        if not attempt.thread.lifecycle.stopping and await self.lookout.sees(attempt.thread.id):
+    async def _must_stop(self, attempt: AttemptInfo) -> bool:
+        meter = attempt.results.meter
+        if not attempt.thread.lifecycle.stopping and await self.stop_poller.is_stopping(attempt.thread.id):
             return True
         return meter.is_limited(at_work := meter.at_work, ["seconds"]) and bool(
-            await attempt.awrite(lambda session: meter.hold(session, at_work, ["seconds"], ""))
+            await attempt.writer.awrite(meter.interrupt_if_spent, at_work, ["seconds"], "")
         )
 
 
-async def _stop(running: "asyncio.Future[Outcome]", attempt: Attempt, why: Abort, patience: float) -> None:
+async def _stop(
+    running: "asyncio.Future[Outcome]", attempt: AttemptInfo, why: Abort, patience: float
+) -> None:
     """Effects under way are given time to finish: one that is cut short has an unknown outcome."""
-    attempt.ended = attempt.ended or why
+    attempt.results.ended = attempt.results.ended or why
     with suppress(TimeoutError):
-        await asyncio.wait_for(drain(attempt.in_flight), patience)
+        await asyncio.wait_for(drain(attempt.results.in_flight), patience)
     running.cancel()
     running.add_done_callback(lambda done: done.cancelled() or done.exception())
     await asyncio.wait([running], timeout=attempt.lease_seconds)  # one that will not stop is fenced off

@@ -4,6 +4,7 @@ import errno
 import socket
 import ssl
 import time
+import traceback
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from email.utils import parsedate_to_datetime
@@ -11,11 +12,13 @@ from typing import Any
 
 from langgraph.errors import NodeTimeoutError
 
-from perdure.core.errors import Expired
+from perdure.core.errors import BadValue, Expired, Refused, Rejected
+from perdure.engine.pregel.inputs import describe
 
 MAX_BACKOFF_SECONDS = 60
 MAX_RETRY_AFTER_SECONDS = 3600
 
+_NOT_THE_USERS = ("perdure", "langgraph", "langchain_core", "asyncio", "concurrent", "contextlib")
 # By package and class name, so that none of these libraries need be installed.
 _PASSING_CLASSES = {
     "aiohttp": {"ClientConnectionError", "ClientPayloadError"},
@@ -115,3 +118,23 @@ def _retry_after(error: BaseException) -> float:
             return parsedate_to_datetime(text).timestamp() - time.time()
         except ValueError:
             return 0
+
+
+def explain(node: str | None, error: Exception, attempts: int) -> tuple[str, str]:
+    """The failure in one line, and in full."""
+    if isinstance(error, BadValue | Expired | Refused | Rejected) and not error.__cause__:
+        reason = f"At node {node!r}: {error}" if node else str(error)
+        return reason, reason
+    tries = f" on each of {attempts} attempts" if attempts > 1 else ""
+    headline = f"Node {node!r} failed{tries}" if node else f"The graph failed{tries}"
+    return f"{headline}: {describe(error)}", f"{headline}:\n{_traceback(error)}"
+
+
+def _traceback(error: Exception) -> str:
+    """Without the frames of Perdure and LangGraph that lead up to the user's own code."""
+    frames = error.__traceback__
+    while (
+        frames and frames.tb_next and frames.tb_frame.f_globals.get("__name__", "").startswith(_NOT_THE_USERS)
+    ):
+        frames = frames.tb_next
+    return "".join(traceback.format_exception(type(error), error, frames))

@@ -1,11 +1,22 @@
 """Sharing out a step's tasks among activities."""
 
-from perdure.core.messages import Kind, Outcome, Work
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from time import monotonic
+
+from perdure.core.messages import Agenda, Kind, Outcome, Work
 from perdure.core.text import brief
 from perdure.engine.pregel.loop import Loop
+from perdure.storage.database import Lazy, Session
+from perdure.storage.tables import notices, threads
 
 MAX_WIDTH = 32
 """Past this many tasks in one step they share activities, because each activity loads the whole step."""
+SLOW_SHARE = 0.2
+"""A node that takes this share of a burst's time is slow."""
+SETUP_SHARE, MAX_STRETCH = 0.02, 4
+"""In a busy worker all nodes seem slow, and more activities would only make it busier. So a burst
+is stretched until setting up its activity is this share of it, but at most by this factor."""
 
 
 def plan(loop: Loop, *, together: bool) -> Outcome:
@@ -26,3 +37,57 @@ def plan(loop: Loop, *, together: bool) -> Outcome:
         if not all(map(loop.is_finished, tasks := due[share::shares]))
     ]
     return Outcome(kind=Kind.NEXT, next=tuple(work), concurrency=limit)
+
+
+class Pace:
+    """Which of a graph's nodes were quick the last time that this worker ran them."""
+
+    def __init__(self, seconds: float) -> None:
+        self.seconds = seconds
+        """How long an activity may go on taking up steps."""
+        self.was_quick: dict[str, bool] = {}
+
+
+class Burst:
+    """One activity's permit. With no `pace` it permits nothing, which is step mode."""
+
+    def __init__(self, pace: Pace | None, thread_id: str, is_allowed: Callable[[], bool]) -> None:
+        self._pace, self._thread_id, self._is_allowed = pace, thread_id, is_allowed
+        self._is_open = pace is not None and is_allowed()
+        self._began, self._has_run = monotonic(), False
+        self._seconds = pace.seconds * MAX_STRETCH if pace else 0
+        self._readings: list[Lazy[tuple[bool, int]]] = []
+        """The first and the latest."""
+
+    def begin(self, session: Session, *, is_plan: bool) -> None:
+        """Call as the lease is claimed. A plan may have set a timer, which the workflow must hear of."""
+        self._readings.clear()
+        self.watch(session)
+        if self._is_open and is_plan and notices.agenda(session, self._thread_id) != Agenda():
+            self._is_open = False
+
+    def watch(self, session: Session) -> None:
+        """Call as each step is committed. Any new order, such as a pause or a budget, ends the burst."""
+        if self._is_open:
+            self._readings[1:] = [threads.stop_and_request_count(session, self._thread_id)]
+
+    @contextmanager
+    def running(self, node: str | None) -> Iterator[None]:
+        began = monotonic()
+        if self._pace and node and not self._has_run:
+            usual = self._pace.seconds
+            self._seconds = min(max(usual, (began - self._began) / SETUP_SHARE), usual * MAX_STRETCH)
+        yield
+        if self._pace and node:
+            self._pace.was_quick[node] = is_quick = monotonic() - began < self._seconds * SLOW_SHARE
+            self._is_open, self._has_run = self._is_open and is_quick, True
+
+    def takes(self, work: Work) -> bool:
+        """A node that is new to this worker may follow another, but never runs under the name of a plan."""
+        pace = self._pace
+        if pace is None or not self._is_open or monotonic() > self._began + self._seconds:
+            return False
+        (_, requests), latest = self._readings[0](), self._readings[-1]()
+        if latest != (False, requests):
+            return False
+        return work.whole and self._is_allowed() and pace.was_quick.get(work.node, self._has_run)

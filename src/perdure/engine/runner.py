@@ -14,16 +14,19 @@ from perdure.core.errors import Refused, Unavailable
 from perdure.core.interrupts import InterruptKind
 from perdure.core.metrics import STEP_SECONDS
 from perdure.core.task_exits import Abort, AwaitAnswer, Backoff, Blocked
+from perdure.core.types.rules import EVERY_QUESTION
+from perdure.effects.approval import RejectedCall
+from perdure.engine.faults import causes
 from perdure.engine.pregel.helpers import is_entry_task, is_interrupt_id
 from perdure.engine.pregel.inputs import describe
 from perdure.engine.pregel.loop import Loop
 from perdure.engine.pregel.reports import TaskReport
-from perdure.engine.pregel.saved_answers import Referee
 from perdure.engine.progress import Happened, Observer, Progress
-from perdure.engine.results import Changes
-from perdure.storage.tables import decisions, interrupts
-from perdure.storage.tables.interrupts import STALE, NewInterrupt, StepInterrupts
-from perdure.threads import answers
+from perdure.storage.database import Session
+from perdure.storage.tables import decisions, interrupts, ledger
+from perdure.storage.tables.interrupts import STALE, NewInterrupt
+from perdure.tasks.context import AttemptInfo
+from perdure.threads import answers, timers
 
 
 @dataclass(frozen=True)
@@ -31,25 +34,24 @@ class Ending:
     """How a task ended. With nothing set, it has finished."""
 
     node: str | None
-    asks: Sequence[NewInterrupt] = ()
-    wait: Backoff | None = None
+    interrupts: Sequence[NewInterrupt] = ()
+    backoff: Backoff | None = None
     error: Exception | None = None
     governed: Sequence[BaseException] = ()
 
 
-@dataclass(frozen=True)
 class TaskRunner:
-    loop: Loop
-    referee: Referee
-    changes: Changes
-    observe: Observer
+    """Runs tasks of the step that a loop stands at."""
 
-    @property
-    def _asked(self) -> StepInterrupts:
-        return self.referee.asked
+    def __init__(self, loop: Loop, observe: Observer) -> None:
+        self._loop, self._observe, self._attempt = loop, observe, loop.inputs.attempt
+        self._saved, self._step = loop.inputs.saved_answers, loop.inputs.saved_answers.step
+        self._defer, self._thread_id = self._attempt.writer.defer, self._attempt.thread.id
 
     async def run(self, tasks: Sequence[PregelTask]) -> list[Ending]:
-        limit = asyncio.Semaphore(self.loop.max_concurrency) if self.loop.max_concurrency else nullcontext()
+        """Run `tasks` side by side, and defer the writes that open and close their interrupts."""
+        loop = self._loop
+        limit = asyncio.Semaphore(loop.max_concurrency) if loop.max_concurrency else nullcontext()
 
         async def limited(task: PregelTask) -> Ending | BaseException:
             async with limit:
@@ -59,81 +61,69 @@ class TaskRunner:
                     return error  # raised below, so that no sibling is left running unattended
 
         ended = [await limited(tasks[0])] if len(tasks) == 1 else await asyncio.gather(*map(limited, tasks))
-        positions = {task.id: position for position, task in enumerate(self.loop.due)}
-        while self.referee.withdrawn:
-            self.changes.add(interrupts.withdraw, self.referee.withdrawn.pop().id)
+        positions = {task.id: position for position, task in enumerate(loop.due)}
+        while self._saved.withdrawn:
+            self._defer(interrupts.withdraw, self._thread_id, self._saved.withdrawn.pop().id)
         for task, ending in zip(tasks, ended, strict=True):
             if isinstance(ending, BaseException):
                 raise ending
-            if ending.error is None and (ending.asks or task.id in self._asked.unclosed):
-                self.changes.ask(
-                    self.loop.checkpoint, task.id, positions[task.id], ending.asks, self.referee.version
-                )
+            if ending.error is None and (ending.interrupts or task.id in self._step.unclosed):
+                where = loop.checkpoint, task.id, positions[task.id]
+                open_interrupts(self._attempt, where, ending.interrupts, self._saved.version)
         return [ending for ending in ended if isinstance(ending, Ending)]
 
     async def _run(self, task: PregelTask) -> Ending:
-        node = self.loop.name_of(task)
-        if self.loop.is_finished(task):
+        node = self._loop.name_of(task)
+        if self._loop.is_finished(task):
             return Ending(node)
         if standing := self._still_unanswered(task):
             return Ending(node, self._published(standing))
-        self._tell(Happened.STARTED, task)
+        self._report(Happened.STARTED, task)
         began = time.monotonic()
         try:
-            ending = self._ending(task, await self.loop.run(task))
+            ending = self._ending(task, await self._loop.run(task))
         except BaseException:
-            self._tell(Happened.CUT_SHORT, task, time.monotonic() - began)
+            self._report(Happened.CUT_SHORT, task, time.monotonic() - began)
             raise
         seconds = time.monotonic() - began
         if not is_entry_task(task):
-            STEP_SECONDS.labels(self.changes.attempt.thread.run.graph, node).observe(seconds)
-        if not ending.error and not ending.wait:
+            STEP_SECONDS.labels(self._attempt.thread.run.graph, node).observe(seconds)
+        if not ending.error and not ending.backoff:
             self._void_outdated_grants(task)
-        stopped = (
-            Happened.STOPPED if ending.asks else Happened.CUT_SHORT if ending.wait else Happened.FINISHED
-        )
-        self._tell(Happened.FAILED if ending.error else stopped, task, seconds)
-        return dataclasses.replace(ending, asks=self._published(ending.asks))
+        how = Happened.CUT_SHORT if ending.backoff else Happened.FINISHED
+        how = Happened.FAILED if ending.error else Happened.STOPPED if ending.interrupts else how
+        self._report(how, task, seconds)
+        return dataclasses.replace(ending, interrupts=self._published(ending.interrupts))
 
     def _still_unanswered(self, task: PregelTask) -> list[NewInterrupt]:
-        """The task's questions, if none has been answered. Running it would only ask them again."""
-        unclosed, standing = self._asked.unclosed.get(task.id, []), self._asked.standing
-        asks = self._asks(task, self.loop.asked(task))
-        if own := [
-            NewInterrupt(id, task.name, None)
-            for id in unclosed
-            if InterruptKind.of(id) is not InterruptKind.QUESTION
-        ]:
-            asks = [ask for ask in asks if ask.id in unclosed] + own
-        are_as_recorded = all(ask.id in standing and standing[ask.id].version != STALE for ask in asks)
-        return (
-            asks if are_as_recorded and self._asked.answers.keys().isdisjoint(ask.id for ask in asks) else []
-        )
+        """Return the task's interrupts if none has an answer. Running it would only raise them again."""
+        unclosed, standing = self._step.unclosed.get(task.id, []), self._step.standing
+        raised = self._new_interrupts(task, self._loop.interrupts_of(task))
+        if own := [id for id in unclosed if InterruptKind.of(id) is not InterruptKind.QUESTION]:
+            raised = [each for each in raised if each.id in unclosed]
+            raised += [NewInterrupt(id, task.name, None) for id in own]
+        are_as_recorded = all(each.id in standing and standing[each.id].version != STALE for each in raised)
+        return raised if are_as_recorded and not any(each.id in self._step.answers for each in raised) else []
 
     def _ending(self, task: PregelTask, report: TaskReport) -> Ending:
-        node, halts = self.loop.name_of(task), report.effects.halts
-        for trouble in (*halts, report.error):
+        """Read a task's report. Raises whatever ends the whole attempt."""
+        node, exits = self._loop.name_of(task), report.exits
+        for trouble in (*exits, report.error):
             if isinstance(trouble, Abort | Blocked | Unavailable):
                 raise trouble
-        if self.loop.is_finished(task):
+        if self._loop.is_finished(task):
             return Ending(node)
         if report.error:
             return self._after_error(task, report, report.error)
-        asks = self._asks(task, report.interrupts)
-        for ask in asks:
-            self.referee.withdraw_if_outdated(ask.id, ask.value)
-        sound = all(is_interrupt_id(ask.id) and ask.id not in self._asked.answers for ask in asks)
-        asks += [NewInterrupt(pause.id, pause.where, None) for pause in report.pauses]
-        asks += [
-            NewInterrupt(halt.interrupt_id, node, halt.value)
-            for halt in halts
-            if isinstance(halt, AwaitAnswer)
-        ]
-        wait = min(
-            (halt for halt in halts if isinstance(halt, Backoff)), key=lambda w: w.seconds, default=None
-        )
-        if sound and (asks or wait) and not report.unanswerable:
-            return Ending(node, list({ask.id: ask for ask in asks}.values()), wait)
+        raised = self._new_interrupts(task, report.interrupts)
+        for each in raised:
+            self._saved.withdraw_if_outdated(each.id, each.value)
+        sound = all(is_interrupt_id(each.id) and each.id not in self._step.answers for each in raised)
+        raised += [NewInterrupt(pause.id, pause.where, None) for pause in report.pauses]
+        raised += [NewInterrupt(e.interrupt_id, node, e.value) for e in exits if isinstance(e, AwaitAnswer)]
+        backoff = min((e for e in exits if isinstance(e, Backoff)), key=lambda e: e.seconds, default=None)
+        if sound and (raised or backoff) and not report.unanswerable:
+            return Ending(node, list({each.id: each for each in raised}.values()), backoff)
         problem = (
             f"Node {node!r} stopped in a way that no answer can lift. Ask with "
             "langgraph.types.interrupt(), in a graph that was not compiled with checkpointer=False."
@@ -141,38 +131,59 @@ class TaskRunner:
         return Ending(node, error=Refused(problem))
 
     def _after_error(self, task: PregelTask, report: TaskReport, error: Exception) -> Ending:
-        if misfits := {id: why for id, why in report.turned_down.items() if id in self._asked.answers}:
+        """Open the interrupts again if their answers failed a response schema. Otherwise the task failed."""
+        node = self._loop.name_of(task)
+        if misfits := {id: why for id, why in report.turned_down.items() if id in self._step.answers}:
             for id, why in misfits.items():
-                self.changes.add(answers.overturn, self._asked.public_id(id), describe(why))
-            return Ending(self.loop.name_of(task), self._asks(task, self.loop.asked(task)))
-        self.changes.release(error)
-        return Ending(self.loop.name_of(task), error=error, governed=report.governed)
+                self._defer(answers.overturn, self._thread_id, self._step.public_id(id), describe(why))
+            return Ending(node, self._new_interrupts(task, self._loop.interrupts_of(task)))
+        release_effects(self._attempt, error)
+        return Ending(node, error=error, governed=report.governed)
 
     def _void_outdated_grants(self, task: PregelTask) -> None:
-        """A grant fits one fingerprint, so it is of no use now. This keeps it from ever coming back."""
-        for id in self._asked.unclosed.get(task.id, ()):
-            question = self._asked.standing.get(id)
-            if question and question.kind is InterruptKind.APPROVAL and question.version == STALE:
-                scope = json.loads(question.value_json)["scope"]
-                if scope not in self.changes.attempt.scopes_presented:
-                    self.changes.add(
-                        decisions.void_unused, id, "The state was edited, and the action changed."
-                    )
+        """Void grants for calls that an edit has changed. Each fits one fingerprint, and must not return."""
+        for id in self._step.unclosed.get(task.id, ()):
+            record = self._step.standing.get(id)
+            is_stale = record and record.kind is InterruptKind.APPROVAL and record.version == STALE
+            sought = self._attempt.results.approval_scopes
+            if record and is_stale and json.loads(record.value_json)["scope"] not in sought:
+                why = "The state was edited, and the action changed."
+                self._defer(decisions.void_unused, self._thread_id, id, why)
 
-    def _asks(self, task: PregelTask, interrupts: Sequence[Interrupt]) -> list[NewInterrupt]:
+    def _new_interrupts(self, task: PregelTask, raised: Sequence[Interrupt]) -> list[NewInterrupt]:
+        node = self._loop.name_of(task)
+        return [NewInterrupt(each.id, node, each.value, each.response_schema) for each in raised]
+
+    def _published(self, raised: Sequence[NewInterrupt]) -> list[NewInterrupt]:
+        """Give interrupts their public ids and their timers."""
+        public_id, by_id = self._step.public_id, self._attempt.results.timers
         return [
-            NewInterrupt(each.id, self.loop.name_of(task), each.value, each.response_schema)
-            for each in interrupts
+            dataclasses.replace(each, id=public_id(each.id), timers=by_id.get(each.id)) for each in raised
         ]
 
-    def _published(self, asks: Sequence[NewInterrupt]) -> list[NewInterrupt]:
-        timers = self.changes.attempt.timers
-        return [
-            dataclasses.replace(ask, id=self._asked.public_id(ask.id), timers=timers.get(ask.id))
-            for ask in asks
-        ]
-
-    def _tell(self, what: Happened, task: PregelTask, seconds: float | None = None) -> None:
+    def _report(self, what: Happened, task: PregelTask, seconds: float | None = None) -> None:
         if not is_entry_task(task):
-            thread_id, node = self.changes.attempt.thread.id, self.loop.name_of(task)
-            self.observe(Progress(thread_id, what, node, task.id, seconds=seconds))
+            self._observe(Progress(self._thread_id, what, self._loop.name_of(task), task.id, seconds=seconds))
+
+
+def open_interrupts(
+    attempt: AttemptInfo, where: tuple[str, str, int], raised: Sequence[NewInterrupt], version: str
+) -> None:
+    """Defer making `raised` a task's open interrupts. `where` is its checkpoint, id and position."""
+
+    def change(session: Session, thread_id: str) -> None:
+        new = interrupts.replace_open(session, thread_id, *where, raised, version)
+        fallback = attempt.rules.timers.get(EVERY_QUESTION)
+        timers.publish(session, thread_id, new, fallback, attempt.clock(), attempt.notifies)
+
+    attempt.writer.defer(change, attempt.thread.id)
+
+
+def release_effects(attempt: AttemptInfo, error: BaseException) -> None:
+    """Let a task's next run send, or seek approval, anew: this run did not go on from `error`."""
+    for cause in causes(error):
+        if isinstance(cause, RejectedCall):
+            why = "It was rejected, and the thread was retried."
+            attempt.writer.defer(decisions.void, attempt.thread.id, cause.decision_id, why)
+        elif effect_id := getattr(cause, "effect_id", None):
+            attempt.writer.defer(ledger.mark_survived, [effect_id], False)

@@ -1,9 +1,10 @@
-"""One activity's visit to a thread: run its part of a step, and say what comes next.
+"""One activity's work on a thread: load the step, run its tasks, close it, and plan the next.
 
-Everything is derived from the database. So a visit that is made again, after a crash or after it
+Everything is derived from the database. So an activity that runs again, after a crash or after it
 succeeded, runs no finished task and gives the same outcome. All that it writes is behind its lease.
 """
 
+import dataclasses
 import time
 from collections.abc import Awaitable, Sequence
 from contextlib import suppress
@@ -16,330 +17,337 @@ from langgraph.types import PregelTask
 from perdure.core.errors import Refused, Unavailable
 from perdure.core.interrupts import InterruptKind
 from perdure.core.lifecycle import Blocker, Stage, Stop, Trigger
-from perdure.core.messages import Advance, Kind, Outcome, Work
+from perdure.core.messages import Advance, Agenda, Kind, Outcome
 from perdure.core.task_exits import Blocked
 from perdure.core.text import brief
 from perdure.core.types.graph_version import GraphVersion
-from perdure.engine import stop
-from perdure.engine.burst import Burst
-from perdure.engine.failures import explain
-from perdure.engine.faults import passing_fault
+from perdure.engine import planner, stop
+from perdure.engine.faults import explain, passing_fault
 from perdure.engine.loader import credentials
 from perdure.engine.loader.served import BrokenFactory, ServedGraph, config_for
-from perdure.engine.planner import plan
 from perdure.engine.pregel.helpers import is_entry_task
 from perdure.engine.pregel.inputs import Graph, check_input, describe
-from perdure.engine.pregel.loop import Entry, Loop, open_loop
-from perdure.engine.pregel.saved_answers import Referee
+from perdure.engine.pregel.loop import Loop, LoopInputs, open_loop
+from perdure.engine.pregel.saved_answers import SavedAnswers
 from perdure.engine.progress import Happened, Observer, Progress
-from perdure.engine.results import Changes
-from perdure.engine.runner import Ending, TaskRunner
-from perdure.engine.state.events import Teller
-from perdure.engine.state.snapshot import Loaded, load
-from perdure.engine.state.untracked import Carrier
+from perdure.engine.runner import Ending, TaskRunner, open_interrupts
+from perdure.engine.state.events import StateLog
+from perdure.engine.state.snapshot import Snapshot, read_snapshot
+from perdure.engine.state.untracked import UntrackedValues
 from perdure.engine.state.updates import Updates
 from perdure.engine.versions import upgrade
 from perdure.storage.database import Session
-from perdure.storage.langgraph.checkpoints import Checkpoints
 from perdure.storage.langgraph.store import DatabaseStore
-from perdure.storage.tables import replies, results
+from perdure.storage.tables import notices, replies, results
 from perdure.storage.tables import timers as timer_table
 from perdure.storage.tables.interrupts import NewInterrupt, StepInterrupts
 from perdure.storage.tables.timers import Timer, TimerKind
 from perdure.tasks.artifacts import first_missing
-from perdure.tasks.context import Attempt, here
+from perdure.tasks.context import AttemptInfo, here
 from perdure.tasks.crash_points import Point
 from perdure.tasks.store import ConfinedStore
 from perdure.threads import transitions
 
-HALTED, AT_REST = Outcome(kind=Kind.HALTED), Outcome(kind=Kind.STOPPED)
+HALTED, SUSPENDED = Outcome(kind=Kind.HALTED), Outcome(kind=Kind.STOPPED)
 
 
-class Visit:
-    _checkpoints: Checkpoints
+@dataclasses.dataclass(eq=False)
+class Step:
+    """What one activity was given, and how far it has got. It reports that even if it fails."""
 
-    def __init__(
-        self,
-        graph: ServedGraph,
-        request: Advance,
-        changes: Changes,
-        burst: Burst,
-        ahead: Awaitable[Loaded] | None,
-        observe: Observer,
-    ) -> None:
-        self._graph, self._request, self._changes, self._observe = graph, request, changes, observe
-        self._attempt: Attempt = changes.attempt
-        self._database, self._thread = self._attempt.database, self._attempt.thread
-        self._referee = Referee(StepInterrupts(), "")
-        self._node = request.work.node if request.work else None
-        self._burst, self._ahead, self._moved = burst, ahead, False
-        self.has_closed_a_step = False
-        self._latest = request.work
-        """The last work that it took up."""
-        self._reached: Work | None = None
-        """Work beyond its own, until that step is closed."""
-        self._checkpoint: str | None = None
+    served: ServedGraph
+    request: Advance
+    attempt: AttemptInfo
+    burst: planner.Burst
+    read_ahead: Awaitable[Snapshot] | None
+    observe: Observer
+    checkpoint: str | None = None
+    version: str = ""
+    moved: bool = False
+    """Whether the thread has gone past the work that was asked for."""
+    has_closed: bool = False
 
-    async def run(self) -> Outcome:
-        attempt, work = self._attempt, self._request.work
-        outcome = await self._dispatch()
-        if attempt.tool_replies and outcome.kind not in (Kind.NEXT, Kind.DONE, Kind.COMPLETED):
-            self._changes.add(replies.keep, dict(attempt.tool_replies))
-        if self._changes.pending or work is None or attempt.narrator.waiting_since:
-            outcome = outcome.model_copy(update={"agenda": await attempt.awrite(self._changes.commit)})
-        if outcome.kind in (Kind.DONE, Kind.NEXT, Kind.COMPLETED):
-            self._reach_checkpoint()
-        where = {"moved": self._moved, "reached": self._reached, "checkpoint": self._checkpoint}
-        return outcome.model_copy(update=where)
+    def __post_init__(self) -> None:
+        self.work = self.last_work = self.request.work
+        """What it runs now, which is None between steps; and the last that it took up."""
 
-    def _reach_checkpoint(self) -> None:
-        if self._latest:
-            self._attempt.reach(Point.AFTER_CHECKPOINT, self._latest.node)
+    @property
+    def node(self) -> str | None:
+        return self.work.node if self.work else None
 
-    async def _dispatch(self) -> Outcome:
-        thread, work = self._thread, self._request.work
-        if work and thread.lifecycle.stopping:
-            return HALTED
-        if thread.lifecycle.is_ending:
-            if thread.lifecycle.stopping is Stop.INTERRUPT:
-                await self._go_in()  # so that the conversation has this turn's input, however early it stops
-                self._changes.pending.clear()
-            return self._conclude(await stop.wind_down(self._attempt))
-        if thread.lifecycle.compensating and thread.lifecycle.stopping:
-            return AT_REST
-        if thread.lifecycle.compensating:
-            return self._conclude(await stop.compensate(self._attempt, work, self._changes, self._observe))
-        return await self._go_in()
 
-    async def _go_in(self) -> Outcome:
-        try:
-            loaded = await self._load()
-            self._checkpoints = loaded.checkpoints.behind(self._attempt.write)
-            # A factory's graph may be kept, and the store with it, so that one is not behind this lease.
-            async with self._graph.open(
-                self._thread.id, loaded.options, DatabaseStore(self._database)
-            ) as graph:
-                return await self._enter(loaded, graph)
-        except Blocked as obstacle:
-            return self._block(str(obstacle))
-        except Unavailable:
-            raise
-        except Exception as error:
-            # Not a node's doing: a reducer, a schema, a factory, the recursion limit or a stored value.
-            self._changes.pending.clear()
-            final = [] if isinstance(error, BrokenFactory) else [error]
-            return self._after_errors([Ending(self._node, error=error, governed=final)])
+async def run_step(step: Step) -> Outcome:
+    """Run this activity's tasks, commit their writes, and return what to schedule next."""
+    attempt, writer, requested = step.attempt, step.attempt.writer, step.request.work
 
-    async def _load(self) -> Loaded:
-        if self._ahead:
-            with suppress(Exception):
-                loaded = await self._ahead
-                self._attempt.narrator.begin_step()
-                return loaded
-        return await self._database.read(lambda session: load(session, self._attempt))
+    def commit(session: Session) -> Agenda:
+        for change in writer.deferred:
+            change(session)
+        return notices.agenda(session, attempt.thread.id)
 
-    async def _enter(self, loaded: Loaded, graph: Graph) -> Outcome:
-        thread, attempt, outline = self._thread, self._attempt, self._graph.outline(graph)
-        context = credentials.in_context(
-            loaded.options.context, graph.context_schema, attempt.rules.credentials
-        )
-        self._referee, attempt.answers = Referee(loaded.asked, outline.version), loaded.asked.answers
-        if self._request.work and loaded.updates.has_new:
-            return HALTED
-        if loaded.saved is None or loaded.input is not None:
-            try:
-                held = loaded.saved.checkpoint["channel_values"] if loaded.saved else None
-                check_input(thread.run.graph, graph, loaded.input, context, held)
-            except Refused as refusal:
-                if held is None:
-                    self._graph.forget(thread.id)
-                    self._changes.pending.append(
-                        lambda session: transitions.apply(session, thread.execution, Trigger.REJECTED)
-                    )
-                return self._fail(refusal.reason, refusal.reason)
-        beginning = thread.lifecycle.stage is not Stage.ADMITTED
-        afresh = beginning or bool(loaded.asked.answers) or loaded.checkpoint == thread.lifecycle.admitted_at
-        await self._admit(loaded, outline, look_for_artifacts=afresh or not self._request.work)
-        entry = Entry(
-            graph=graph,
-            attempt=attempt,
-            checkpoints=self._checkpoints,
-            store=self._store(graph),
-            config=config_for(thread.id, loaded.options),
-            context=context,
-            saved=loaded.saved,
-            input=loaded.input,
-            answers=loaded.asked.answers,
-            referee=self._referee,
-            edits=loaded.updates.made_here,
-            is_resuming=any(
-                InterruptKind.of(id) in (InterruptKind.BREAKPOINT, InterruptKind.QUESTION)
-                for id in loaded.asked.answers
-            ),
-            afresh=afresh or loaded.input is not None,
-            write_custom=self._write_custom,
-        )
-        if loaded.saved and loaded.input is not None:
-            self._checkpoints.with_next_write(lambda session: replies.forget(session, thread.id))
-        async with open_loop(entry) as loop:
-            carrier = Carrier(self._database, entry, loop, thread.id)
-            await carrier.pick_up()
-            await loop.saved()
-            self._checkpoint = loop.checkpoint
-            teller = Teller(attempt, loop, is_new=loaded.saved is None)
-            is_closing = loop.due and all(map(loop.is_finished, loop.due))
-            if loaded.saved and self._request.work is None and not is_closing:
-                await attempt.awrite(teller.whole())
-            return await self._do_part(loop) or await self._go_on(
-                loop, graph, carrier, teller, loaded.updates
-            )
+    outcome = await _dispatch(step)
+    has_finished = outcome.kind in (Kind.NEXT, Kind.DONE, Kind.COMPLETED)
+    if attempt.results.tool_replies and not has_finished:
+        writer.defer(replies.keep, attempt.thread.id, dict(attempt.results.tool_replies))
+    if writer.deferred or requested is None or attempt.results.events.waiting_since:
+        outcome = outcome.model_copy(update={"agenda": await writer.awrite(commit)})
+    if has_finished and step.last_work:
+        attempt.reach(Point.AFTER_CHECKPOINT, step.last_work.node)
+    reached = None if step.work is requested else step.work
+    return outcome.model_copy(update={"moved": step.moved, "reached": reached, "checkpoint": step.checkpoint})
 
-    async def _admit(self, loaded: Loaded, outline: GraphVersion, *, look_for_artifacts: bool) -> None:
-        """Take the thread on under this version of the graph, or raise `Obstacle`."""
-        thread, saved = self._thread, loaded.saved
-        if (blocker := thread.lifecycle.blocker) and blocker.version == outline.version:
-            raise Blocked(blocker.reason)
-        if (
-            saved
-            and look_for_artifacts
-            and (missing := first_missing(self._attempt.shelf, saved.checkpoint["channel_values"]))
-        ):
-            raise Blocked(missing)
 
-        def admit(session: Session) -> None:
-            transitions.apply(session, thread.execution, Trigger.ADMITTED, loaded.checkpoint)
-            upgrade.adopt(session, self._checkpoints, thread, saved, outline, self._graph.source)
+async def _dispatch(step: Step) -> Outcome:
+    """Run the graph, unless the thread is stopping or compensating."""
+    lifecycle, work = step.attempt.thread.lifecycle, step.request.work
+    if work and lifecycle.stopping:
+        return HALTED
+    if lifecycle.is_ending:
+        if lifecycle.stopping is Stop.INTERRUPT:
+            await _run_graph(step)  # so that the conversation has this run's input, however early it stops
+            step.attempt.writer.deferred.clear()
+        ended = await stop.wind_down(step.attempt)
+    elif lifecycle.compensating:
+        ended = SUSPENDED if lifecycle.stopping else await stop.compensate(step.attempt, work, step.observe)
+    else:
+        return await _run_graph(step)
+    return ended if isinstance(ended, Outcome) else _outcome_of(step, [ended]) or HALTED
 
-        if (
-            thread.lifecycle.stage is not Stage.ADMITTED
-            or thread.code.version != outline.version
-            or thread.lifecycle.blocker
-        ):
-            await self._attempt.awrite(admit)
 
-    def _store(self, graph: Graph) -> BaseStore:
-        store = DatabaseStore(self._database, self._attempt.write) if graph.store is None else graph.store
-        is_confined = any(agent.store is not None for agent in self._attempt.rules.agents.values())
-        return ConfinedStore(store) if is_confined else store
+async def _run_graph(step: Step) -> Outcome:
+    """Open the graph at the thread's checkpoint and run it. What goes wrong blocks or fails the thread."""
+    thread, writer = step.attempt.thread, step.attempt.writer
+    try:
+        snapshot = await _load(step)
+        # A factory's graph may be kept, and the store with it, so that one is not behind this lease.
+        async with step.served.open(thread.id, snapshot.options, DatabaseStore(writer.database)) as graph:
+            if isinstance(inputs := await _prepare(step, snapshot, graph), Outcome):
+                return inputs
+            async with open_loop(inputs) as loop:
+                return await _run_steps(step, loop, snapshot.updates)
+    except Blocked as blocked:
+        return _block(step, str(blocked))
+    except Unavailable:
+        raise
+    except Exception as error:
+        # Not a node's doing: a reducer, a schema, a factory, the recursion limit or a stored value.
+        writer.deferred.clear()
+        final = [] if isinstance(error, BrokenFactory) else [error]
+        return _retry_or_fail(step, [Ending(step.node, error=error, governed=final)])
 
-    async def _do_part(self, loop: Loop) -> Outcome | None:
-        """The tasks that this activity was scheduled for. None if it may go on to close the step."""
-        work = self._request.work
-        if work is None:
-            return None
-        self._moved = work.checkpoint != loop.checkpoint  # an earlier attempt closed the step
-        if not self._moved:
+
+async def _run_steps(step: Step, loop: Loop, updates: Updates) -> Outcome:
+    """Run the requested tasks. Then plan, run and close steps for as long as this activity may go on."""
+    untracked, work = UntrackedValues(loop), step.request.work
+    await untracked.restore()
+    await loop.saved()
+    step.checkpoint, log = loop.checkpoint, StateLog(loop)
+    is_closing = loop.due and loop.all_finished()
+    if loop.inputs.saved and work is None and not is_closing:
+        await step.attempt.writer.awrite(log.whole())
+    if work:
+        step.moved = work.checkpoint != loop.checkpoint  # an earlier attempt closed the step
+        if not step.moved:
             tasks = [task for task in loop.due[work.share :: work.of] if work.task in (None, task.id)]
             if not tasks:
                 return HALTED  # other code planned it
             if not work.whole:
                 loop.narrow(tasks)
-            if stop := await self._run_tasks(loop, tasks):
-                return stop
-        return None if work.whole else Outcome(kind=Kind.DONE)
+            if outcome := await _run(step, loop, tasks):
+                return outcome
+        if not work.whole:
+            return Outcome(kind=Kind.DONE)
+    while True:
+        if (outcome := await _plan(step, loop, updates, untracked, log)) and not _bursts(step, loop, outcome):
+            return outcome
+        if not loop.all_finished() and (outcome := await _run(step, loop, loop.due)):
+            return outcome
+        await _close(step, loop, untracked, log)
 
-    async def _go_on(
-        self, loop: Loop, graph: Graph, carrier: Carrier, teller: Teller, updates: Updates
-    ) -> Outcome:
-        while True:
-            is_entering = bool(loop.due) and all(map(is_entry_task, loop.due))
-            if not is_entering:
-                if await updates.apply(loop, graph, self._attempt, self._checkpoints):
-                    await self._attempt.awrite(teller.whole())
-                if self._thread.lifecycle.stopping:
-                    return AT_REST
-            if pause := loop.pause():
-                self._changes.ask(
-                    loop.checkpoint, "", 0, [NewInterrupt(pause.id, pause.where, None)], self._referee.version
-                )
-                return Outcome(kind=Kind.STOPPED, awaiting=(pause.id,))
-            loop.require_steps_left()
-            if not loop.due:
-                self._changes.add(results.keep_result, carrier.storable(loop.output()))
-                self._changes.pending.append(teller.whole())
-                return Outcome(kind=Kind.COMPLETED)
-            if not all(map(loop.is_finished, loop.due)):
-                if not carrier.is_holding and not is_entering:
-                    planned = plan(loop, together=carrier.is_needed)
-                    if not self._takes_up(planned.next[0]):
-                        return planned
-                if stop := await self._run_tasks(loop, loop.due):
-                    return stop
-            self._checkpoints.with_next_write(teller.of_step(loop.close_step()))
-            self._checkpoints.with_next_write(self._burst.look)
-            carrier.hand_on()
-            await loop.saved()
-            self._moved, self._reached, self._node = self._latest is not None, None, None
-            self._referee.asked, self.has_closed_a_step = StepInterrupts(), True
-            self._attempt.narrator.begin_step()
-            self._checkpoint = loop.checkpoint
-            self._attempt.tool_replies.clear()
 
-    def _takes_up(self, work: Work) -> bool:
-        """In a burst it goes on as if the workflow had scheduled `work`, if it has nothing else to report."""
-        if self._changes.pending or self._referee.asked.standing or not self._burst.takes(work):
-            return False
-        self._reach_checkpoint()
-        self._moved, self._latest, self._reached, self._node = True, work, work, work.node
-        return True
+async def _load(step: Step) -> Snapshot:
+    """Return the thread's snapshot: the one that was read ahead, or else a fresh one."""
+    if step.read_ahead:
+        with suppress(Exception):
+            snapshot = await step.read_ahead
+            step.attempt.results.events.begin_step()
+            return snapshot
+    return await step.attempt.writer.database.read(lambda session: read_snapshot(session, step.attempt))
 
-    async def _run_tasks(self, loop: Loop, tasks: Sequence[PregelTask]) -> Outcome | None:
-        """None once all of `tasks` have finished."""
-        with self._burst.running(self._node):
-            endings = await TaskRunner(loop, self._referee, self._changes, self._observe).run(tasks)
-        return self._after(endings)
 
-    def _conclude(self, result: Outcome | Ending) -> Outcome:
-        return result if isinstance(result, Outcome) else self._after([result]) or HALTED
+async def _run(step: Step, loop: Loop, tasks: Sequence[PregelTask]) -> Outcome | None:
+    """Run `tasks`. Return None once all of them have finished."""
+    with step.burst.running(step.node):
+        endings = await TaskRunner(loop, step.observe).run(tasks)
+    return _outcome_of(step, endings)
 
-    def _after(self, endings: Sequence[Ending]) -> Outcome | None:
-        if failed := [each for each in endings if each.error]:
-            return self._after_errors(failed)
-        if waits := [(each.wait.seconds, each.node or "", str(each.wait)) for each in endings if each.wait]:
-            seconds, node, why = min(waits)
-            self._tell_retry(node, f"{why} in {seconds:.0f} s")
-            return Outcome(kind=Kind.AGAIN, delay=seconds, is_fault=False)
-        awaiting = tuple(ask.id for each in endings for ask in each.asks)
-        return Outcome(kind=Kind.STOPPED, awaiting=awaiting) if awaiting else None
 
-    def _block(self, obstacle: str) -> Outcome:
-        """Another worker may have code that fits, so the thread looks again, ever more seldom."""
-        thread, version = self._thread, self._referee.version
-        delay = min(max(2 * (time.time() - thread.updated_at), 10), 3600) if thread.lifecycle.blocker else 10
-        alarm = Timer(timer_table.THREAD, TimerKind.LOOK_AGAIN, self._attempt.clock() + delay)
-        self._changes.add(
-            lambda s, _: transitions.apply(s, thread.execution, Trigger.BLOCKED, Blocker(obstacle, version))
-        )
-        self._changes.add(timer_table.clear, timer_table.THREAD, TimerKind.LOOK_AGAIN)
-        self._changes.add(timer_table.add, alarm)
-        return HALTED if self._request.work else AT_REST
+async def _close(step: Step, loop: Loop, untracked: UntrackedValues, log: StateLog) -> None:
+    """Apply the finished tasks' writes, and commit the next checkpoint with all that goes with it."""
+    loop.inputs.checkpoints.with_next_write(log.of_step(loop.close_step()))
+    loop.inputs.checkpoints.with_next_write(step.burst.watch)
+    untracked.save()
+    await loop.saved()
+    step.work, step.checkpoint = None, loop.checkpoint
+    step.moved, step.has_closed = step.last_work is not None, True
+    loop.inputs.saved_answers.step = StepInterrupts()
+    step.attempt.results.events.begin_step()
+    step.attempt.results.tool_replies.clear()
 
-    def _after_errors(self, endings: Sequence[Ending]) -> Outcome:
-        attempt, most = 1 if self._moved else self._request.faults + 1, self._attempt.max_attempts
-        retries = []
-        for each in endings:
-            assert each.error is not None
-            fault = passing_fault(each.error, each.governed)
-            if fault is None or attempt >= most:
-                return self._fail(*explain(each.node, each.error, attempt if fault else 1))
-            retries.append((fault.delay(attempt - 1), each.node or "", describe(each.error)))
-        delay, node, cause = max(retries)
-        self._tell_retry(node, f"{cause}; attempt {attempt + 1} of {most} in {delay:.0f} s")
-        return Outcome(kind=Kind.AGAIN, delay=delay, reason=cause)
 
-    def _fail(self, reason: str, error: str) -> Outcome:
-        self._changes.add(results.keep_error, error)
-        return Outcome(kind=Kind.FAILED, reason=brief(reason, 1000))
+async def _plan(
+    step: Step, loop: Loop, updates: Updates, untracked: UntrackedValues, log: StateLog
+) -> Outcome | None:
+    """Apply waiting updates, and return what comes next. None if this activity must finish the step."""
+    attempt, writer = step.attempt, step.attempt.writer
+    is_entering = bool(loop.due) and all(map(is_entry_task, loop.due))
+    if not is_entering:
+        if await updates.apply(loop):
+            await writer.awrite(log.whole())
+        if attempt.thread.lifecycle.stopping:
+            return SUSPENDED
+    if pause := loop.pause():
+        raised = [NewInterrupt(pause.id, pause.where, None)]
+        open_interrupts(attempt, (loop.checkpoint, "", 0), raised, step.version)
+        return Outcome(kind=Kind.STOPPED, awaiting=(pause.id,))
+    loop.require_steps_left()
+    if not loop.due:
+        writer.defer(results.keep_result, attempt.thread.id, untracked.storable(loop.output()))
+        writer.defer(log.whole())
+        return Outcome(kind=Kind.COMPLETED)
+    if loop.all_finished() or untracked.has_unstorable or is_entering:
+        return None
+    return planner.plan(loop, together=untracked.is_needed)
 
-    def _tell_retry(self, node: str, detail: str) -> None:
-        self._attempt.narrator.tell("retrying", node=node, reason=detail)
-        self._observe(Progress(self._thread.id, Happened.RETRYING, node, detail=detail))
 
-    def _write_custom(self, value: Any) -> None:
+def _bursts(step: Step, loop: Loop, planned: Outcome) -> bool:
+    """Take up the planned work as if the workflow had scheduled it, if there is nothing else to report."""
+    has_news = step.attempt.writer.deferred or loop.inputs.saved_answers.step.standing
+    if planned.kind is not Kind.NEXT or has_news or not step.burst.takes(planned.next[0]):
+        return False
+    if step.last_work:
+        step.attempt.reach(Point.AFTER_CHECKPOINT, step.last_work.node)
+    step.work = step.last_work = planned.next[0]
+    step.moved = True
+    return True
+
+
+async def _prepare(step: Step, snapshot: Snapshot, graph: Graph) -> LoopInputs | Outcome:
+    """Check and admit the thread, and return what opens its loop. An outcome means that it cannot run."""
+    attempt, thread, writer = step.attempt, step.attempt.thread, step.attempt.writer
+    saved, answers, version = snapshot.saved, snapshot.interrupts.answers, step.served.outline(graph)
+    checkpoints = snapshot.checkpoints.behind(writer.write)
+    context = credentials.in_context(
+        snapshot.options.context, graph.context_schema, attempt.rules.credentials
+    )
+    step.version = version.version
+    if step.request.work and snapshot.updates.has_new:
+        return HALTED
+    if saved is None or snapshot.input is not None:
         try:
-            node = get_config()["metadata"]["langgraph_node"]
-        except (RuntimeError, KeyError):  # called from a thread of the node's own
-            node = self._node
-        step = scope.place if (scope := here().scope) else None
-        self._attempt.narrator.tell("custom", step=step, node=node, name=None, value=value)
-        self._observe(Progress(self._thread.id, Happened.CUSTOM, node or "", detail=value))
+            state = saved.checkpoint["channel_values"] if saved else None
+            check_input(thread.run.graph, graph, snapshot.input, context, state)
+        except Refused as refusal:
+            if saved is None:
+                step.served.forget(thread.id)
+                writer.defer(transitions.apply, thread.execution, Trigger.REJECTED)
+            return _fail(step, refusal.reason, refusal.reason)
+    is_new = thread.lifecycle.stage is not Stage.ADMITTED
+    afresh = is_new or bool(answers) or snapshot.checkpoint == thread.lifecycle.admitted_at
+    await _admit(step, snapshot, version, look_for_artifacts=afresh or not step.request.work)
+    if saved and snapshot.input is not None:
+        checkpoints.with_next_write(lambda session: replies.forget(session, thread.id))
+    store: BaseStore = DatabaseStore(writer.database, writer.write) if graph.store is None else graph.store
+    is_confined = any(agent.store is not None for agent in attempt.rules.agents.values())
+    resuming = (InterruptKind.BREAKPOINT, InterruptKind.QUESTION)
+    return LoopInputs(
+        graph=graph,
+        attempt=dataclasses.replace(attempt, answers=answers),
+        checkpoints=checkpoints,
+        store=ConfinedStore(store) if is_confined else store,
+        config=config_for(thread.id, snapshot.options),
+        context=context,
+        saved=saved,
+        saved_answers=SavedAnswers(snapshot.interrupts, step.version),
+        input=snapshot.input,
+        edits=snapshot.updates.made_here,
+        is_resuming=any(InterruptKind.of(id) in resuming for id in answers),
+        afresh=afresh or snapshot.input is not None,
+        write_custom=lambda value: _write_custom(step, value),
+    )
+
+
+async def _admit(step: Step, snapshot: Snapshot, version: GraphVersion, *, look_for_artifacts: bool) -> None:
+    """Take the thread on under this version of the graph, or raise `Blocked`."""
+    attempt, thread, saved = step.attempt, step.attempt.thread, snapshot.saved
+    if (blocker := thread.lifecycle.blocker) and blocker.version == version.version:
+        raise Blocked(blocker.reason)
+    values = saved.checkpoint["channel_values"] if saved and look_for_artifacts else None
+    if values and (missing := first_missing(attempt.artifacts, values)):
+        raise Blocked(missing)
+
+    def admit(session: Session) -> None:
+        transitions.apply(session, thread.execution, Trigger.ADMITTED, snapshot.checkpoint)
+        upgrade.adopt(session, snapshot.checkpoints, thread, saved, version, step.served.source)
+
+    if thread.lifecycle.stage is not Stage.ADMITTED or thread.code.version != version.version or blocker:
+        await attempt.writer.awrite(admit)
+
+
+def _outcome_of(step: Step, endings: Sequence[Ending]) -> Outcome | None:
+    """Return None if every task finished. An error comes before a backoff, and that before interrupts."""
+    if failed := [each for each in endings if each.error]:
+        return _retry_or_fail(step, failed)
+    if waits := [(e.backoff.seconds, e.node or "", str(e.backoff)) for e in endings if e.backoff]:
+        seconds, node, why = min(waits)
+        _emit_retry(step, node, f"{why} in {seconds:.0f} s")
+        return Outcome(kind=Kind.AGAIN, delay=seconds, is_fault=False)
+    awaiting = tuple(raised.id for each in endings for raised in each.interrupts)
+    return Outcome(kind=Kind.STOPPED, awaiting=awaiting) if awaiting else None
+
+
+def _block(step: Step, reason: str) -> Outcome:
+    """Block the thread. Another worker may have code that fits, so it looks again, ever more seldom."""
+    thread, defer = step.attempt.thread, step.attempt.writer.defer
+    delay = min(max(2 * (time.time() - thread.updated_at), 10), 3600) if thread.lifecycle.blocker else 10
+    timer = Timer(timer_table.THREAD, TimerKind.LOOK_AGAIN, step.attempt.clock() + delay)
+    defer(transitions.apply, thread.execution, Trigger.BLOCKED, Blocker(reason, step.version))
+    defer(timer_table.clear, thread.id, timer_table.THREAD, TimerKind.LOOK_AGAIN)
+    defer(timer_table.add, thread.id, timer)
+    return HALTED if step.request.work else SUSPENDED
+
+
+def _retry_or_fail(step: Step, endings: Sequence[Ending]) -> Outcome:
+    """Ask for a retry if every error is a passing fault and attempts are left. Otherwise fail the thread."""
+    tries, most = 1 if step.moved else step.request.faults + 1, step.attempt.max_attempts
+    retries = []
+    for each in endings:
+        assert each.error is not None
+        fault = passing_fault(each.error, each.governed)
+        if fault is None or tries >= most:
+            return _fail(step, *explain(each.node, each.error, tries if fault else 1))
+        retries.append((fault.delay(tries - 1), each.node or "", describe(each.error)))
+    delay, node, cause = max(retries)
+    _emit_retry(step, node, f"{cause}; attempt {tries + 1} of {most} in {delay:.0f} s")
+    return Outcome(kind=Kind.AGAIN, delay=delay, reason=cause)
+
+
+def _fail(step: Step, reason: str, error: str) -> Outcome:
+    step.attempt.writer.defer(results.keep_error, step.attempt.thread.id, error)
+    return Outcome(kind=Kind.FAILED, reason=brief(reason, 1000))
+
+
+def _emit_retry(step: Step, node: str, detail: str) -> None:
+    step.attempt.results.events.emit("retrying", node=node, reason=detail)
+    step.observe(Progress(step.attempt.thread.id, Happened.RETRYING, node, detail=detail))
+
+
+def _write_custom(step: Step, value: Any) -> None:
+    """Emit what a node gives to LangGraph's stream writer."""
+    try:
+        node = get_config()["metadata"]["langgraph_node"]
+    except (RuntimeError, KeyError):  # called from a thread of the node's own
+        node = step.node
+    place = scope.place if (scope := here().scope) else None
+    step.attempt.results.events.emit("custom", step=place, node=node, name=None, value=value)
+    step.observe(Progress(step.attempt.thread.id, Happened.CUSTOM, node or "", detail=value))

@@ -41,11 +41,10 @@ async def replay_thread(
     if graph is None and (graph := backend.graphs.get(record.graph)) is None:
         raise Refused(f"This process does not serve the graph {record.graph!r}, so pass it to replay().")
     served = _as_served(record.graph, graph, backend.settings.config, backend.graphs.get(record.graph))
-    store, artifacts = (
-        DatabaseStore(backend.database),
-        ArtifactStore(backend.settings.artifacts, backend.database.cipher),
+    artifacts = ArtifactStore(backend.settings.artifacts, backend.database.cipher)
+    comparing = compare(
+        record, served, DatabaseStore(backend.database), artifacts, execute=execute, **options
     )
-    comparing = compare(record, served, store, artifacts, execute=execute, **options)
     return await (asyncio.to_thread(asyncio.run, comparing) if apart else comparing)
 
 
@@ -61,9 +60,9 @@ async def replay_record(record: Record, graph: Any, execute: bool) -> Replay:
     from perdure.replay.comparing import compare
 
     settings = load_settings()
-    shelf = ArtifactStore(settings.artifacts, cipher_for(settings.encryption_key))
+    artifacts = ArtifactStore(settings.artifacts, cipher_for(settings.encryption_key))
     return await compare(
-        record, _as_served(record.graph, graph, settings.config), None, shelf, execute=execute
+        record, _as_served(record.graph, graph, settings.config), None, artifacts, execute=execute
     )
 
 

@@ -1,6 +1,6 @@
 """Both replays of one record, and the verdict."""
 
-import dataclasses
+import functools
 import tempfile
 import time
 from collections.abc import Sequence
@@ -14,23 +14,19 @@ from temporalio.api.history.v1 import History
 from perdure.core.codec.decoding import decode
 from perdure.core.errors import BadValue, Refused
 from perdure.core.text import counted
-from perdure.core.types.declaration import Declaration
 from perdure.core.types.replay import Divergence, Mechanism, Replay
-from perdure.core.types.rules import Rules
 from perdure.core.validation import Options
 from perdure.engine import patches
 from perdure.engine.loader import credentials
-from perdure.engine.loader.served import ServedGraph, config_for
-from perdure.engine.pregel.inputs import Graph
+from perdure.engine.loader.served import ServedGraph
 from perdure.replay import temporal
-from perdure.replay.aligning import Describer, Row, align
+from perdure.replay.alignment import Describer, Row, align
+from perdure.replay.checkpoints import CheckpointReplay, Differs
 from perdure.replay.events import Event, read_events
-from perdure.replay.rebuilding import CheckpointReplay, Differs
 from perdure.replay.record import Record
-from perdure.replay.scratch import ScratchCheckpoints, ScratchShelf, ScratchStore
-from perdure.replay.stage import Stage
+from perdure.replay.sandbox import Sandbox
+from perdure.replay.scratch import ScratchArtifacts, ScratchStore
 from perdure.storage.artifacts import ArtifactStore
-from perdure.tasks.store import ConfinedStore
 from perdure.threads.history import Timeline
 from perdure.workflows import PerdureThread
 
@@ -43,7 +39,7 @@ async def compare(
     record: Record,
     served: ServedGraph,
     store: BaseStore | None,
-    shelf: ArtifactStore,
+    artifacts: ArtifactStore,
     *,
     execute: bool,
     workflow: type = PerdureThread,
@@ -64,33 +60,20 @@ async def compare(
     began = time.perf_counter()
     async with served.open(record.thread, options, ScratchStore(store)) as graph:
         with tempfile.TemporaryDirectory(prefix="perdure-replay-") as folder:
-            scratch = ScratchShelf(Path(folder), shelf.cipher, shelf)
-            stage = _stage(record, served, graph, options, store, scratch)
-            replay = CheckpointReplay(stage, timeline, execute)
+            scratch = ScratchArtifacts(Path(folder), artifacts.cipher, artifacts)
+            sandbox = Sandbox(record, graph, served.rules, options, store, scratch)
+            replay = CheckpointReplay(sandbox, timeline, execute)
             verdicts = [await _verdict(replay, row, mismatch) for row in rows]
-    langgraphs = _langgraphs_work(record, replay, stage, execute, time.perf_counter() - began)
+    langgraphs = _langgraphs_work(record, replay, sandbox, execute, time.perf_counter() - began)
 
     found = [each for each in verdicts if isinstance(each, Divergence)]
+    unplaced = functools.partial(Divergence, namespace="", checkpoint="")
     if mismatch and not any(each.found_by == "temporal" for each in found):
         found.append(
-            Divergence(
-                step=rows[-1].step if rows else -1,
-                namespace="",
-                checkpoint="",
-                found_by="temporal",
-                problem=mismatch.problem,
-            )
+            unplaced(step=rows[-1].step if rows else -1, found_by="temporal", problem=mismatch.problem)
         )
     if not rows and any(event.reply.get("checkpoint") for event in events):
-        found.append(
-            Divergence(
-                step=-1,
-                namespace="",
-                checkpoint="",
-                found_by="both",
-                problem="All its checkpoints are missing.",
-            )
-        )
+        found.append(unplaced(step=-1, found_by="both", problem="All its checkpoints are missing."))
     describer = Describer(record, timeline)
     return Replay(
         thread=record.thread,
@@ -110,33 +93,6 @@ async def compare(
     )
 
 
-def _stage(
-    record: Record,
-    served: ServedGraph,
-    graph: Graph,
-    options: Options,
-    store: BaseStore | None,
-    shelf: ArtifactStore,
-) -> Stage:
-    return Stage(
-        record=record,
-        graph=graph,
-        rules=_protecting(served.rules, record),
-        config=config_for(record.thread, options),
-        context=credentials.in_context(options.context, graph.context_schema, served.rules.credentials),
-        saver=ScratchCheckpoints(record.thread, record.checkpoints),
-        store=ConfinedStore(ScratchStore(store if graph.store is None else graph.store)),
-        shelf=shelf,
-    )
-
-
-def _protecting(rules: Rules, record: Record) -> Rules:
-    """What perdure.toml protected when the thread ran must not be called now, even with that file away."""
-    was = {each.name: Declaration(name=each.name) for each in record.effects if each.is_from_file}
-    was = {name: each for name, each in was.items() if name not in rules.nodes and name not in rules.tools}
-    return dataclasses.replace(rules, nodes={**was, **rules.nodes}, tools={**was, **rules.tools})
-
-
 async def _verdict(
     replay: CheckpointReplay, row: Row, mismatch: temporal.Mismatch | None
 ) -> Divergence | str | None:
@@ -145,12 +101,9 @@ async def _verdict(
     try:
         note = await replay.check(row.parent, row.child, row.top)
     except Differs as differs:
+        step = row.step - differs.steps_back
         return Divergence(
-            step=row.step - differs.steps_back,
-            **where,
-            found_by="langgraph",
-            problem=differs.problem,
-            diff=differs.diff,
+            step=step, **where, found_by="langgraph", problem=differs.problem, diff=differs.diff
         )
     if row.contradiction:
         return Divergence(step=row.step, **where, found_by="both", problem=row.contradiction)
@@ -175,16 +128,14 @@ def _temporals_work(record: Record, events: Sequence[Event], seconds: float) -> 
 
 
 def _langgraphs_work(
-    record: Record, replay: CheckpointReplay, stage: Stage, execute: bool, seconds: float
+    record: Record, replay: CheckpointReplay, sandbox: Sandbox, execute: bool, seconds: float
 ) -> Mechanism:
     reducers = f"the reducers of {counted(replay.counts['checkpoints'], 'step')}"
     if execute:
-        receipts = sum(each.receipts_reused for each in stage.attempts.values())
+        receipts = sandbox.ledger.receipts_reused
         answers = sum(each.answer is not None for each in record.questions)
-        ran, reused = (
-            f"{counted(replay.nodes_run, 'top-level node')}, and {reducers}",
-            f"{counted(answers, 'answer')}, {counted(receipts, 'receipt')}",
-        )
+        ran = f"{counted(sandbox.nodes_run, 'top-level node')}, and {reducers}"
+        reused = f"{counted(answers, 'answer')}, {counted(receipts, 'receipt')}"
     else:
         ran = f"{reducers} and the edges of {counted(replay.counts['routed'], 'task')}; no node"
         reused = f"the writes of {counted(replay.counts['outputs'], 'task')}"

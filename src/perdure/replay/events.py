@@ -71,8 +71,8 @@ def _of_run(run: int, history: History, sent: Mapping[str, str]) -> Iterator[Eve
             yield begun[event.event_id]
         elif kind == "workflow_execution_signaled":
             body = _json(about.input)
-            told = sent.get(str(body.get("answer_id") or body.get("order_id")), brief(json.dumps(body)))
-            yield Event(run, "signal", about.signal_name, [event.event_id], outcome=told)
+            text = sent.get(str(body.get("answer_id") or body.get("order_id")), brief(json.dumps(body)))
+            yield Event(run, "signal", about.signal_name, [event.event_id], outcome=text)
         elif kind == "workflow_execution_cancel_requested":
             yield Event(run, "signal", "cancel", [event.event_id], outcome="requested")
         elif kind.startswith("timer_") and (timer := begun.get(about.started_event_id)):

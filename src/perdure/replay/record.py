@@ -31,7 +31,7 @@ MAX_BYTES = 2**31
 """Unpacked."""
 
 
-class Asked(Stored):
+class RecordedInterrupt(Stored):
     id: str
     checkpoint: str
     task: str
@@ -42,7 +42,7 @@ class Asked(Stored):
     by: str | None
 
 
-class Called(Stored):
+class RecordedEffect(Stored):
     """A ledger entry."""
 
     id: str
@@ -76,8 +76,8 @@ class Record(Stored):
     floor: str | None
     outline: GraphVersion | None
     checkpoints: list[StoredCheckpoint]
-    questions: list[Asked]
-    effects: list[Called]
+    questions: list[RecordedInterrupt]
+    effects: list[RecordedEffect]
     callbacks: dict[str, tuple[bytes, str | None]]
     sent: dict[str, str]
     """What each answer and order said, by the id that its signal carries."""
@@ -90,7 +90,9 @@ def read_record(session: Session, thread_id: str) -> Record:
     """Without Temporal's part."""
     thread, checkpoints = threads.get(session, thread_id), records.read(session, thread_id)
     given = request_table.decided(session, thread_id, bodies=True)
-    asked = interrupts.of_thread(session, thread_id)  # before the answers, so that each winner is among those
+    raised = interrupts.of_thread(
+        session, thread_id
+    )  # before the answers, so that each winner is among those
     answers = {each.id: each for each in answer_table.of_thread(session, thread_id, encoded=True)}
     return Record(
         thread=thread.id,
@@ -106,7 +108,7 @@ def read_record(session: Session, thread_id: str) -> Record:
         outline=versions.load(session, thread.code.version),
         checkpoints=checkpoints,
         questions=[
-            Asked(
+            RecordedInterrupt(
                 id=row["id"],
                 checkpoint=row["checkpoint_id"],
                 task=row["task_id"],
@@ -116,38 +118,26 @@ def read_record(session: Session, thread_id: str) -> Record:
                 answer=answers[row["answer_id"]].encoded if row["answer_id"] else None,
                 by=answers[row["answer_id"]].sender if row["answer_id"] else None,
             )
-            for row in asked
+            for row in raised
         ],
         effects=_ledger(session, thread_id),
         callbacks={
-            o.key: (o.encoded, o.sender)
-            for o in given
-            if o.key and (o.kind, o.verdict) == ("callback", "accepted")
+            each.key: (each.encoded, each.sender)
+            for each in given
+            if each.key and (each.kind, each.verdict) == ("callback", "accepted")
         },
         sent={id: f"{brief(each.value_json)}, {each.verdict}" for id, each in answers.items()}
-        | {order.id: order.reason or order.verdict or "" for order in given},
+        | {request.id: request.reason or request.verdict or "" for request in given},
     )
 
 
-def _ledger(session: Session, thread_id: str) -> list[Called]:
+def _ledger(session: Session, thread_id: str) -> list[RecordedEffect]:
     rejected = [each for each in decisions.of_thread(session, thread_id) if not each.approved]
     rejections = {each.scope: (each.deciders[0][0], each.reason) for each in rejected}
+    copied = ("id", "key", "name", "place", "fingerprint", "state", "arguments_json", "receipt", "note")
     return [
-        Called(
-            **{
-                name: row[name]
-                for name in (
-                    "id",
-                    "key",
-                    "name",
-                    "place",
-                    "fingerprint",
-                    "state",
-                    "arguments_json",
-                    "receipt",
-                    "note",
-                )
-            },
+        RecordedEffect(
+            **{name: row[name] for name in copied},
             is_positional=row["ordinal"] is not None,
             is_from_file=row["origin"] is None,
             tasks=row["tasks"].split(),

@@ -176,7 +176,7 @@ def _quiet(op: Op) -> Op:
 
 
 @dataclass(frozen=True)
-class ScratchShelf(ArtifactStore):
+class ScratchArtifacts(ArtifactStore):
     real: ArtifactStore
 
     def find(self, owner: str, sha256: str) -> Path | None:

@@ -42,9 +42,8 @@ class Artifact:
             raise Refused("An artifact is made from bytes, a Path, or a file opened in binary mode.")
         scope = here().scope
         owner = owner_for(scope.attempt.thread.id) if scope else UNOWNED
-        sha256, size = _shelf().put(
-            owner, io.BytesIO(source) if isinstance(source, bytes | bytearray) else source
-        )
+        content = io.BytesIO(source) if isinstance(source, bytes | bytearray) else source
+        sha256, size = _artifacts().put(owner, content)
         return cls(name=name or sha256[:12], size=size, sha256=sha256, owner=owner)
 
     def read(self) -> bytes:
@@ -59,55 +58,54 @@ class Artifact:
             os.replace(file.name, path)
 
     def _chunks(self) -> Iterator[bytes]:
-        shelf = _shelf()
+        artifacts = _artifacts()
         try:
-            if (path := shelf.find(self.owner, self.sha256)) is None:
+            if (path := artifacts.find(self.owner, self.sha256)) is None:
                 raise BadValue("It is missing.")
-            yield from shelf.chunks(path)
+            yield from artifacts.chunks(path)
         except BadValue as error:
             if scope := here().scope:
-                raise scope.halt(Blocked(self._trouble(shelf, str(error)))) from None
-            raise BadValue(self._trouble(shelf, str(error))) from None
+                raise scope.exit_with(Blocked(self._trouble(artifacts, str(error)))) from None
+            raise BadValue(self._trouble(artifacts, str(error))) from None
 
-    def _trouble(self, shelf: ArtifactStore, problem: str) -> str:
-        path = shelf.folder / self.owner / self.sha256
+    def _trouble(self, artifacts: ArtifactStore, problem: str) -> str:
+        path = artifacts.folder / self.owner / self.sha256
         return f"The artifact {brief(self.name, 80)!r} cannot be read. {problem} Restore {brief(str(path))}."
 
 
 Artifact.__module__ = "perdure"  # stored state names the class, so it goes by its public name
 
 
-def first_missing(shelf: ArtifactStore, value: Any) -> str | None:
+def first_missing(artifacts: ArtifactStore, value: Any) -> str | None:
     """What is wrong, if `value` refers at any depth to an artifact that is gone."""
     if isinstance(value, Artifact):
-        return None if shelf.find(value.owner, value.sha256) else value._trouble(shelf, "It is missing.")
-    if isinstance(value, BaseModel) or (dataclasses.is_dataclass(value) and not isinstance(value, type)):
-        names = (
-            [each.name for each in dataclasses.fields(value)]
-            if dataclasses.is_dataclass(value)
-            else vars(value)
+        return (
+            None if artifacts.find(value.owner, value.sha256) else value._trouble(artifacts, "It is missing.")
         )
-        value = [getattr(value, name, None) for name in names]
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        value = [getattr(value, each.name, None) for each in dataclasses.fields(value)]
+    elif isinstance(value, BaseModel):
+        value = [getattr(value, name, None) for name in vars(value)]
     elif isinstance(value, Mapping):
         value = list(value.values())
     if isinstance(value, list | tuple | set | frozenset):
-        return next(filter(None, (first_missing(shelf, item) for item in value)), None)
-    return first_missing(shelf, value.arg) if isinstance(value, Send) else None
+        return next(filter(None, (first_missing(artifacts, item) for item in value)), None)
+    return first_missing(artifacts, value.arg) if isinstance(value, Send) else None
 
 
 @contextmanager
-def using(shelf: ArtifactStore) -> Iterator[None]:
+def using(artifacts: ArtifactStore) -> Iterator[None]:
     """Outside nodes, use this shelf and not the environment's: `embedded` may have been given a home."""
-    _in_use.append(shelf)
+    _in_use.append(artifacts)
     try:
         yield
     finally:
-        _in_use.remove(shelf)
+        _in_use.remove(artifacts)
 
 
-def _shelf() -> ArtifactStore:
+def _artifacts() -> ArtifactStore:
     if scope := here().scope:
-        return scope.attempt.shelf
+        return scope.attempt.artifacts
     if _in_use:
         return _in_use[-1]
     settings = load_settings()

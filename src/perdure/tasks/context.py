@@ -2,18 +2,18 @@
 
 import asyncio
 import threading
+import time
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
-from typing import Any, TypeVar
+from typing import Any, Protocol, TypeVar
 
 from langgraph.errors import GraphInterrupt
 
-from perdure.core.codec.digest import digest
-from perdure.core.errors import Rejected, Unavailable
+from perdure.core.errors import Rejected
 from perdure.core.interrupts import InterruptKind
 from perdure.core.task_exits import Abort, AwaitAnswer, TaskExit
 from perdure.core.types.declaration import Declaration, Done
@@ -21,106 +21,75 @@ from perdure.core.types.limits import Timers
 from perdure.core.types.rules import Rules
 from perdure.core.types.thread import ThreadRecord
 from perdure.storage.artifacts import ArtifactStore
-from perdure.storage.database import Database, Session
-from perdure.storage.tables import journal, replies
-from perdure.storage.tables import requests as request_table
-from perdure.storage.tables.leases import Lease
+from perdure.storage.database import Session
 from perdure.storage.tables.ledger import EffectRecord
 from perdure.tasks.crash_points import CrashHook, Point
-from perdure.tasks.events import EventBuffer
-from perdure.tasks.meter import Meter
+from perdure.tasks.writer import FencedWriter, StepResults
 from perdure.threads.authorizer import AuthorizerCaller
 
 T = TypeVar("T")
 H = TypeVar("H", bound=TaskExit)
 
 
-@dataclass(eq=False)
-class Attempt:
-    """What one activity attempt lends to the effects that are called in it."""
-
-    database: Database
-    lease: Lease
-    thread: ThreadRecord
-    authority: AuthorizerCaller
-    rules: Rules
-    clock: Callable[[], float]
-    lease_seconds: float
-    max_attempts: int
-    crash: CrashHook
-    meter: Meter
-    shelf: ArtifactStore
-    ended: Abort | None = None
-    """Set once this attempt may start no more effects."""
-    crashed: Abort | None = None
-    in_flight: set[object] = field(default_factory=set)
-    answers: Mapping[str, Any] = field(default_factory=dict)
-    """To the questions of the step that it began in."""
-    timers: dict[str, Timers] = field(default_factory=dict)
-    """For the questions that its tasks have raised, by id."""
-    tool_replies: dict[str, Any] = field(default_factory=dict)
-    """Of the tools that have finished in this step, by call id."""
-    scopes_presented: set[str] = field(default_factory=set)
-    """What its guarded effects have sought a grant for."""
-    undoing: str | None = None
-    """The effect that it compensates."""
-    narrator: EventBuffer = field(init=False)
-
-    def __post_init__(self) -> None:
-        self.narrator = EventBuffer(self.thread.id)
-
-    def write(self, change: Callable[[Session], T]) -> T:
-        """A fenced transaction. Blocks."""
-
-        def fenced(session: Session) -> T:
-            if self.crashed:
-                raise self.crashed
-            self.lease.check(session)
-            self.meter.charge(session, used)
-            save_events(session)
-            return change(session)
-
-        try:
-            with self.narrator.saving() as save_events, self.meter.saving() as used:
-                return self.database.write_sync(fenced)
-        except Unavailable as error:
-            raise Abort(str(error)) from error
-
-    async def awrite(self, change: Callable[[Session], T]) -> T:
-        return await self.database.offload(lambda: self.write(change))
-
-    def callback(self, name: str) -> tuple[Any, str | None] | None:
-        """Its value and its sender, if it has come. Blocks."""
-        try:
-            came = self.database.read_sync(
-                lambda s: request_table.accepted(s, self.thread.id, "callback", name)
-            )
-        except Unavailable as error:
-            raise Abort(str(error)) from error
-        return (came.body["value"], came.sender) if came else None
+class Ledger(Protocol):
+    """A thread's record, as its tasks see it: the database in a real attempt, and a copy in a replay."""
 
     def recorded(
-        self, declared: Declaration, scope: "Scope", arguments: dict[str, Any], fingerprint: str
+        self, declared: Declaration, scope: "Scope", arguments: dict[str, Any], fingerprint: str, /
     ) -> Done | None:
-        """In a replay, what the call came to. None in a real attempt, which goes to the ledger."""
-        return None
+        """Return or raise what an effect's call came to, in a replay. None means that the call is real."""
 
-    def recall(self, tool_call: str) -> Any:
-        """What is known of a call that an earlier turn left open. Blocks."""
-        return self.database.read_sync(lambda session: replies.recall(session, self.thread.id, tool_call))
+    def callback(self, name: str) -> tuple[Any, str | None] | None:
+        """Return a callback's value and its sender, if it has come."""
 
-    def time_questions(self, stop: BaseException, timers: Timers | None) -> None:
+    def tool_reply(self, tool_call: str) -> Any:
+        """Return what is known of a tool call that an earlier run left open."""
+
+    def note_refusal(self, place: str, agent: str, action: str, why: str) -> None:
+        """Audit that an agent went outside its lists."""
+
+    async def offload(self, call: Callable[[], T]) -> T:
+        """Make a call to the other methods, which may block, without blocking the event loop."""
+
+
+@dataclass(frozen=True, eq=False)
+class AttemptInfo:
+    """What one try of an activity gives to the tasks that run in it."""
+
+    thread: ThreadRecord
+    rules: Rules
+    ledger: Ledger
+    results: StepResults
+    artifacts: ArtifactStore
+    authorizer: AuthorizerCaller
+    answers: Mapping[str, Any] = field(default_factory=dict)
+    """The accepted answers to the interrupts of the step that it began in."""
+    clock: Callable[[], float] = time.time
+    lease_seconds: float = 0
+    max_attempts: int = 1
+    notifies: bool = False
+    """Whether a hook or a webhook is there to hear of new interrupts."""
+    crash: CrashHook | None = None
+
+    @property
+    def writer(self) -> FencedWriter:
+        """A real attempt's ledger. A replay never asks: it has no budgets, and its effects are recorded."""
+        assert isinstance(self.ledger, FencedWriter)
+        return self.ledger
+
+    def time_interrupts(self, stop: BaseException, timers: Timers | None) -> None:
         """Give `timers` to the questions that `stop` carries, unless something nearer to them has."""
-        asked = stop.args[0] if isinstance(stop, GraphInterrupt) and stop.args else ()
-        for id in [stop.interrupt_id] if isinstance(stop, AwaitAnswer) else [each.id for each in asked]:
+        raised = stop.args[0] if isinstance(stop, GraphInterrupt) and stop.args else ()
+        for id in [stop.interrupt_id] if isinstance(stop, AwaitAnswer) else [each.id for each in raised]:
             if timers and InterruptKind.of(id).is_listed:
-                self.timers.setdefault(id, timers)
+                self.results.timers.setdefault(id, timers)
 
     def reach(self, point: Point, name: str) -> None:
         try:
-            self.crash(point, name)
+            if self.crash:
+                self.crash(point, name)
         except Abort as crash:
-            self.crashed = self.ended = crash
+            self.writer.crashed = self.results.ended = crash
             raise
 
 
@@ -128,16 +97,18 @@ class Attempt:
 class Scope:
     """One run of one task, at any depth. A retry gets a new scope with the same `place`."""
 
-    attempt: Attempt
+    attempt: AttemptInfo
     place: str
     node: str
-    parent: "Scope | None"
-    halts: list[TaskExit]
+    parent: "Scope | None" = None
+    exits: list[TaskExit] = field(default_factory=list)
     """Shared by all the scopes of one top-level task, as `in_flight` is."""
-    in_flight: set[object]
+    in_flight: set[object] = field(default_factory=set)
     task: str = ""
     """LangGraph's id for it."""
-    halted: TaskExit | None = None
+    compensates: str | None = None
+    """In a compensation: the id of the effect that it reverses."""
+    exit: TaskExit | None = None
     closed: bool = False
     lock: threading.Condition = field(default_factory=threading.Condition)
     unclaimed: dict[str, list[EffectRecord]] = field(default_factory=dict)
@@ -157,30 +128,30 @@ class Scope:
 
     @property
     def payers(self) -> list[str]:
-        return self.attempt.meter.payers(self.nodes)
+        return self.attempt.results.meter.payers(self.nodes)
 
-    def tell(self, type: str, /, **data: Any) -> None:
+    def emit(self, type: str, /, **data: Any) -> None:
         """Add to the event log, unless this run of the task is over."""
         if not self.closed:
-            self.attempt.narrator.tell(type, step=self.place, **data)
+            self.attempt.results.events.emit(type, step=self.place, **data)
 
     def spend(self, needing: Collection[str], **amounts: float) -> None:
         """Charge `amounts`, or halt if a budget that it is `needing` is spent. Blocks under a limit."""
-        meter, payers = self.attempt.meter, self.payers
+        meter, payers = self.attempt.results.meter, self.payers
 
         def charge(session: Session) -> AwaitAnswer | None:
-            if not (hold := meter.hold(session, payers, needing, self.place)) and amounts:
+            if not (spent := meter.interrupt_if_spent(session, payers, needing, self.place)) and amounts:
                 meter.charge(session, dict.fromkeys(payers, amounts))
-            return hold
+            return spent
 
         if not meter.is_limited(payers, [*needing, *amounts]):
             meter.note(payers, **amounts)
             return
         try:
-            if hold := self.attempt.write(charge):
-                raise hold
-        except TaskExit as halt:
-            raise self.halt(halt) from None
+            if spent := self.attempt.writer.write(charge):
+                raise spent
+        except TaskExit as exit:
+            raise self.exit_with(exit) from None
 
     def require_allowed(self, effect: str) -> None:
         agents = self.attempt.rules.agents
@@ -190,15 +161,10 @@ class Scope:
 
     def refuse(self, agent: str, action: str, why: str) -> Rejected:
         """Audit that an agent went outside its lists. Blocks."""
-        thread_id, once = self.attempt.thread.id, digest("refused", self.place, action)
         try:
-            self.attempt.write(
-                lambda s: journal.note(
-                    s, thread_id, "refused", agent, f"{action}. {why}", by=agent, once=once
-                )
-            )
-        except TaskExit as halt:
-            raise self.halt(halt) from None
+            self.attempt.ledger.note_refusal(self.place, agent, action, why)
+        except TaskExit as exit:
+            raise self.exit_with(exit) from None
         return Rejected(action, "Perdure", why)
 
     def next_number(self, kind: str) -> int:
@@ -206,14 +172,14 @@ class Scope:
             self.counts[kind] += 1
             return self.counts[kind] - 1
 
-    def halt(self, halt: H) -> H:
+    def exit_with(self, exit: H) -> H:
         """Mark this task and its callers, so that none of their results is kept."""
-        if halt not in self.halts:
-            self.halts.append(halt)
+        if exit not in self.exits:
+            self.exits.append(exit)
         scope: Scope | None = self
         while scope is not None:
-            scope.halted, scope = scope.halted or halt, scope.parent
-        return halt
+            scope.exit, scope = scope.exit or exit, scope.parent
+        return exit
 
 
 async def drain(in_flight: set[object]) -> None:
@@ -223,23 +189,23 @@ async def drain(in_flight: set[object]) -> None:
 
 
 @dataclass(frozen=True)
-class Here:
+class TaskContext:
     scope: Scope | None = None
     tool_call: str | None = None
     key: str | None = None
     """Inside an effect: its key."""
 
 
-_here: ContextVar[Here] = ContextVar("perdure_here")
+_here: ContextVar[TaskContext] = ContextVar("perdure_here")
 
 
-def here() -> Here:
-    return _here.get(None) or getattr(threading.current_thread(), "_perdure_here", None) or Here()
+def here() -> TaskContext:
+    return _here.get(None) or getattr(threading.current_thread(), "_perdure_here", None) or TaskContext()
 
 
 @contextmanager
-def being(place: Here) -> Iterator[None]:
-    token = _here.set(place)
+def in_context(context: TaskContext) -> Iterator[None]:
+    token = _here.set(context)
     try:
         yield
     finally:
@@ -255,10 +221,10 @@ def pool_submit(stock: Any) -> Any:
             return stock(self, function, *args, **kwargs)
 
         def run() -> Any:
-            with being(context):
+            with in_context(context):
                 return function(*args, **kwargs)
 
-        with being(Here()):  # a pool's threads outlive the task that first needed them
+        with in_context(TaskContext()):  # a pool's threads outlive the task that first needed them
             return stock(self, run)
 
     return submit

@@ -38,7 +38,7 @@ class EventBuffer:
         """No other attempt has begun the tasks that are now due, so the log need not be asked about them."""
         self._started = set()
 
-    def tell(self, type: str, /, **data: Any) -> None:
+    def emit(self, type: str, /, **data: Any) -> None:
         if (on_news := self.on_news) is None:
             return
         draft = Draft(type, jsonable(data))  # a copy, as the node may go on to change it
@@ -92,13 +92,13 @@ class EventFlusher:
         threading.Thread(target=self._deliver, name="perdure-courier", daemon=True).start()
 
     @contextmanager
-    def serving(self, narrator: EventBuffer, flush: Callable[[], None]) -> Iterator[None]:
-        self._flushes[narrator], narrator.on_news = flush, self._has_news.set
+    def serving(self, buffer: EventBuffer, flush: Callable[[], None]) -> Iterator[None]:
+        self._flushes[buffer], buffer.on_news = flush, self._has_news.set
         try:
             yield
         finally:
-            narrator.on_news = None
-            self._flushes.pop(narrator, None)
+            buffer.on_news = None
+            self._flushes.pop(buffer, None)
 
     def close(self) -> None:
         self._is_closed = True
@@ -117,10 +117,10 @@ class EventFlusher:
                 wait([self._database.begin(partial(self._flush, each)) for each in due], timeout=1)
             time.sleep(max(0, began + len(due) * _SECONDS_PER_ATTEMPT - BATCH_SECONDS - time.monotonic()))
 
-    def _flush(self, narrator: EventBuffer) -> None:
+    def _flush(self, buffer: EventBuffer) -> None:
         try:
-            if narrator.waiting_since and (flush := self._flushes.get(narrator)):
+            if buffer.waiting_since and (flush := self._flushes.get(buffer)):
                 flush()
         except Abort:  # the attempt finds that out for itself
-            narrator.on_news = None
-            self._flushes.pop(narrator, None)
+            buffer.on_news = None
+            self._flushes.pop(buffer, None)

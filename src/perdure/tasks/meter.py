@@ -81,7 +81,7 @@ class Meter:
         for payer, each in amounts.items():
             budgets.charge(session, self._thread_id, payer, each)
 
-    def hold(
+    def interrupt_if_spent(
         self, session: Session, payers: Collection[str], kinds: Collection[str], place: str
     ) -> AwaitAnswer | None:
         """The question with which a task stops, if one of these budgets is spent."""
@@ -93,9 +93,7 @@ class Meter:
                 whose = f"The budget of agent {payer!r}" if payer else "The budget"
                 spent, limit = plain(account.spent[kind]), plain(account.limits[kind])
                 why = f"{whose} is spent: {spent} of {limit} {kind}. Raise it to go on."
-                held = {"why": why, "agent": payer, "kind": kind, "revision": account.revision}
-                return AwaitAnswer(
-                    f"{InterruptKind.BUDGET.prefix}{place}:{kind}:{list(payers).index(payer)}:{account.revision}",
-                    held,
-                )
+                value = {"why": why, "agent": payer, "kind": kind, "revision": account.revision}
+                id = f"{place}:{kind}:{list(payers).index(payer)}:{account.revision}"
+                return AwaitAnswer(InterruptKind.BUDGET.prefix + id, value)
         return None

@@ -25,7 +25,7 @@ class ConfinedStore(BaseStore):
     async def abatch(self, ops: Iterable[Op]) -> list[Result]:
         batch, scope = list(ops), here().scope
         if scope and (trespass := _trespass(scope, batch)):
-            raise await scope.attempt.database.offload(lambda: scope.refuse(*trespass))
+            raise await scope.attempt.ledger.offload(lambda: scope.refuse(*trespass))
         return _visible(scope, batch, await self._store.abatch(batch))
 
 

@@ -42,7 +42,7 @@ def sleep(until: Duration | datetime) -> _AlreadyThere:
     if scope is None:
         time.sleep(length)
     elif (id := _next_id(scope, None)) not in scope.attempt.answers and length:
-        raise _hold(scope, id, None, length)
+        raise _await_answer(scope, id, None, length)
     return _AlreadyThere()
 
 
@@ -56,11 +56,11 @@ def wait_for(name: str, timeout: Duration | None = None) -> Callback:
     if attempt.answers.get(id) is False:  # for good: the node may since have acted on it
         raise Expired(f"The callback {name!r} did not come in time.")
     try:
-        came = attempt.callback(name)
+        came = attempt.ledger.callback(name)
     except Abort as abort:
-        raise scope.halt(abort) from None
+        raise scope.exit_with(abort) from None
     if came is None:
-        raise _hold(scope, id, name, length)
+        raise _await_answer(scope, id, name, length)
     return Callback(*came)
 
 
@@ -72,7 +72,7 @@ def timed(timers: Timers) -> Iterator[None]:
         yield
     except BaseException as stop:
         if scope := here().scope:
-            scope.attempt.time_questions(stop, checked)
+            scope.attempt.time_interrupts(stop, checked)
         raise
 
 
@@ -84,12 +84,11 @@ def _scope(function: str) -> Scope | None:
 
 def _next_id(scope: Scope, name: str | None) -> str:
     call = here().tool_call  # a node's tools run side by side, in no fixed order
-    return InterruptKind.WAIT.prefix + digest(
-        scope.place, call, name, scope.next_number(f"wait {call} {name}")
-    )
+    number = scope.next_number(f"wait {call} {name}")
+    return InterruptKind.WAIT.prefix + digest(scope.place, call, name, number)
 
 
-def _hold(scope: Scope, id: str, name: str | None, length: float | None) -> AwaitAnswer:
+def _await_answer(scope: Scope, id: str, name: str | None, length: float | None) -> AwaitAnswer:
     if length is not None:
-        scope.attempt.timers[id] = Timers(expire_after=length)
-    return scope.halt(AwaitAnswer(id, {"callback": name}))
+        scope.attempt.results.timers[id] = Timers(expire_after=length)
+    return scope.exit_with(AwaitAnswer(id, {"callback": name}))

@@ -43,7 +43,7 @@ async def test_quick_nodes_share_an_activity_and_each_step_is_saved(harness):
 
 async def test_a_burst_is_bounded_and_a_slow_node_gets_an_activity_of_its_own(perdure_harness, monkeypatch):
     now = [0]
-    monkeypatch.setattr("perdure.engine.burst.monotonic", lambda: now[0])
+    monkeypatch.setattr("perdure.engine.planner.monotonic", lambda: now[0])
 
     def takes(name, seconds):
         return name, lambda state: now.__setitem__(0, now[0] + seconds)

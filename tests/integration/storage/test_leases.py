@@ -39,8 +39,8 @@ from perdure.storage.langgraph.checkpoints import Checkpoints
 from perdure.storage.langgraph.store import DatabaseStore
 from perdure.storage.tables import events, ledger, threads
 from perdure.storage.tables.leases import WHOLE, Lease, Token
-from perdure.tasks.context import Attempt, Scope
-from perdure.tasks.meter import Meter
+from perdure.tasks.context import AttemptInfo, Scope
+from perdure.tasks.writer import FencedWriter, StepResults
 from perdure.threads import runs, transitions
 from perdure.threads.authorizer import AuthorizerCaller
 from tests.support.graphs import node
@@ -64,19 +64,9 @@ def new_thread(database):
 
 
 def attempt_with(database, thread, lease, clock=lambda: 0):
-    return Attempt(
-        database,
-        lease,
-        thread,
-        AuthorizerCaller(None, None),
-        Rules(),
-        clock,
-        0,
-        99,
-        lambda *_: None,
-        Meter(thread.id),
-        None,
-    )
+    results, authorizer = StepResults(thread.id), AuthorizerCaller(None, None)
+    writer = FencedWriter(database, lease, results)
+    return AttemptInfo(thread, Rules(), writer, results, None, authorizer, clock=clock, max_attempts=99)
 
 
 def claim(database, thread, token, slot=WHOLE, **options):
@@ -89,7 +79,7 @@ def test_a_stale_attempt_can_write_no_checkpoint_or_store_item(database):
     thread = new_thread(database)
     stale, _ = claim(database, thread, (1, 5, 1)), claim(database, thread, (1, 5, 2))
     saver, config = (
-        Checkpoints(database).behind(stale.write),
+        Checkpoints(database).behind(stale.writer.write),
         {"configurable": {"thread_id": thread.id, "checkpoint_ns": ""}},
     )
     for write in (
@@ -97,7 +87,7 @@ def test_a_stale_attempt_can_write_no_checkpoint_or_store_item(database):
         lambda: saver.put_writes(
             {"configurable": {**config["configurable"], "checkpoint_id": "c"}}, [("a", 1)], "t"
         ),
-        lambda: DatabaseStore(database, stale.write).put(("a",), "b", {}),
+        lambda: DatabaseStore(database, stale.writer.write).put(("a",), "b", {}),
     ):
         with pytest.raises(LeaseLost):
             write()
@@ -184,16 +174,16 @@ class World(RuleBasedStateMachine):
     def call(self, attempt, shared, looked_up):
         key = self.business_key if shared else None
         declared = Declaration(name="pay", key=key, lookup=self.find if looked_up else None, settle=SETTLE)
-        scope = Scope(attempt, f"{attempt.thread.id} {max(attempt.lease.slot, 0)}", "node", None, [], set())
+        scope = Scope(attempt, f"{attempt.thread.id} {max(attempt.writer.lease.slot, 0)}", "node")
         call = Call(declared, scope, {}, dict)
         try:
             step = call.next()
-        except TaskExit as halt:
-            assert isinstance(halt, LeaseLost) != self.is_good(attempt.lease)
+        except TaskExit as exit:
+            assert isinstance(exit, LeaseLost) != self.is_good(attempt.writer.lease)
             return multiple()
         finally:
             self.note_doubts()
-        assert self.is_good(attempt.lease)
+        assert self.is_good(attempt.writer.lease)
         self.ids[call._intent.key] = call._intent.id
         if isinstance(step, Done):
             assert step.receipt in self.acted[call._intent.key]
@@ -213,7 +203,7 @@ class World(RuleBasedStateMachine):
             self.send(permit, reaches=True)
 
     def take_over(self, permit, attempts_later=1):
-        lease = permit["attempt"].lease
+        lease = permit["attempt"].writer.lease
         thread = [each.id for each in self.threads].index(lease.thread_id)
         activity, number = (lease.token.activity - lease.slot) // 3, lease.token.attempt + attempts_later
         successors = self.claim(thread, lease.slot, activity, number).values
@@ -241,7 +231,7 @@ class World(RuleBasedStateMachine):
                 call.succeeded(send, receipt)
             else:
                 call.raised(send, NotDone("refused") if is_heard else TimeoutError())
-            assert self.is_good(permit["attempt"].lease)
+            assert self.is_good(permit["attempt"].writer.lease)
 
     @rule(seconds=st.sampled_from([1, SETTLE]))
     def time_passes(self, seconds):
@@ -258,10 +248,10 @@ class World(RuleBasedStateMachine):
         """A send's settle window starts when it is first found to have no good lease."""
         for permit in self.permitted:
             key, number = permit["send"].key, permit["send"].number
-            if (entry := self.entry(key)).doubted_at is not None or entry.sends > number:
+            if (record := self.record(key)).doubted_at is not None or record.sends > number:
                 self.doubted_at.setdefault((key, number), self.now)
 
-    def entry(self, key):
+    def record(self, key):
         return self.database.read_sync(lambda session: ledger.find(session, self.ids[key]))
 
     @invariant()
@@ -271,12 +261,12 @@ class World(RuleBasedStateMachine):
     @invariant()
     def the_ledger_is_true_and_a_receipt_never_changes(self):
         for key in self.ids:
-            entry = self.entry(key)
-            assert entry.may_have_happened or key not in self.acted
-            assert entry.sends == sum(permit["send"].key == key for permit in self.permitted)
-            if entry.receipt or key in self.first_receipts:
-                assert self.first_receipts.setdefault(key, entry.receipt) == entry.receipt
-                assert decode(entry.receipt) in self.acted[key]
+            record = self.record(key)
+            assert record.may_have_happened or key not in self.acted
+            assert record.sends == sum(permit["send"].key == key for permit in self.permitted)
+            if record.receipt or key in self.first_receipts:
+                assert self.first_receipts.setdefault(key, record.receipt) == record.receipt
+                assert decode(record.receipt) in self.acted[key]
 
 
 def test_the_ledger_and_leases_hold_their_invariants(database):
@@ -288,10 +278,10 @@ def test_a_stale_attempt_adds_nothing_to_the_event_log(database):
     thread = new_thread(database)
     stale, current = claim(database, thread, (1, 1, 1)), claim(database, thread, (1, 1, 2))
     for attempt, text in [(stale, "stale"), (current, "current")]:
-        attempt.narrator.on_news = lambda: None
-        attempt.narrator.tell("token", message="m", text=text)
+        attempt.results.events.on_news = lambda: None
+        attempt.results.events.emit("token", message="m", text=text)
         with suppress(LeaseLost):
-            attempt.write(lambda session: None)
+            attempt.writer.write(lambda session: None)
     logged = database.read_sync(lambda session: events.after(session, thread.id, 0))
     assert [each.data["text"] for each in logged if each.type == "token"] == ["current"]
 

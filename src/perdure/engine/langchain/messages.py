@@ -17,13 +17,13 @@ def open_calls(value: Any) -> list[Any]:
     return []
 
 
-def closings(value: Any, recall: Callable[[str], Any], incoming: Any) -> list[ToolMessage]:
+def closings(value: Any, tool_reply: Callable[[str], Any], incoming: Any) -> list[ToolMessage]:
     """A reply to each open call that `incoming` leaves open. `recall` gives the tool's own, or a sentence."""
     answered = [
         each.get("tool_call_id") if isinstance(each, dict) else getattr(each, "tool_call_id", None)
         for each in (incoming if isinstance(incoming, list) else [incoming])
     ]
-    known = [(call, recall(call["id"] or "")) for call in open_calls(value) if call["id"] not in answered]
+    known = [(call, tool_reply(call["id"] or "")) for call in open_calls(value) if call["id"] not in answered]
     return [
         reply
         if isinstance(reply, ToolMessage)

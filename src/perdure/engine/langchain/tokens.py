@@ -49,25 +49,25 @@ class _Reply:
             self.add(message, [{**call, "args": json.dumps(jsonable(call["args"]))} for call in whole])
         for call, text in self.held.items():
             if text:
-                self._tell(call, text)
+                self._emit(call, text)
         self.end("message_finished", id=message.id or self.id)
 
     def end(self, how: str, **data: Any) -> None:
         if self.has_begun:
-            self.scope.tell(how, message=self.id, **data)
+            self.scope.emit(how, message=self.id, **data)
 
     def _piece(self, call: tuple[str, str] | None, text: str) -> None:
         text = secrets.redact(self.held.get(call, "") + text)
         cut = len(text) - secrets.unfinished(text)
         self.held[call] = text[cut:]
         if cut or call:
-            self._tell(call, text[:cut])
+            self._emit(call, text[:cut])
 
-    def _tell(self, call: tuple[str, str] | None, text: str) -> None:
+    def _emit(self, call: tuple[str, str] | None, text: str) -> None:
         if call is None:
-            self.scope.tell("token", message=self.id, text=text)
+            self.scope.emit("token", message=self.id, text=text)
         else:
-            self.scope.tell("tool_call", message=self.id, id=call[0], name=call[1], arguments=text)
+            self.scope.emit("tool_call", message=self.id, id=call[0], name=call[1], arguments=text)
 
 
 class TokenHandler(BaseCallbackHandler):
@@ -97,7 +97,7 @@ class TokenHandler(BaseCallbackHandler):
 
     def on_custom_event(self, name: str, data: Any, **_: Any) -> None:
         if scope := here().scope:
-            scope.tell("custom", node=scope.node, name=name, value=data)
+            scope.emit("custom", node=scope.node, name=name, value=data)
 
 
 handler: ContextVar[TokenHandler | None] = ContextVar("perdure_token_handler", default=None)

@@ -21,7 +21,7 @@ from perdure.core.text import readable
 from perdure.core.types.declaration import Declaration
 from perdure.effects.call import Call, aperform, perform
 from perdure.effects.decorator import conform
-from perdure.tasks.context import Scope, being, here
+from perdure.tasks.context import Scope, here, in_context
 
 
 class ProtectedNode(Runnable[Any, Any]):
@@ -94,20 +94,20 @@ class _ToolCall:
     @contextmanager
     def running(self) -> Iterator[None]:
         try:
-            with being(dataclasses.replace(here(), tool_call=self._id or here().tool_call)):
+            with in_context(dataclasses.replace(here(), tool_call=self._id or here().tool_call)):
                 yield
         except BaseException as stop:
-            self._attempt.time_questions(stop, self._attempt.rules.timers.get(self._tool.name))
+            self._attempt.time_interrupts(stop, self._attempt.rules.timers.get(self._tool.name))
             raise
 
     def noting(self, reply: Any) -> Any:
         """If the task is stopped before its other tools finish, a later turn keeps this one's reply."""
         if self._id is not None and isinstance(reply, ToolMessage):
-            self._attempt.tool_replies[self._id] = reply
+            self._attempt.results.tool_replies[self._id] = reply
             # The log needs the id that the state will have, and a task that runs again must make the same.
             scope = cast(Scope, here().scope)
             reply.id = reply.id or digest(scope.place, self._id, scope.next_number(f"reply {self._id}"))
-            scope.tell(
+            scope.emit(
                 "tool_result", message=reply.id, id=self._id, content=reply.content, status=reply.status
             )
         return reply

@@ -27,8 +27,8 @@ class UsageHandler(BaseCallbackHandler):
     def on_llm_start(self, *arguments: Any, run_id: UUID, metadata: Any = None, **_: Any) -> None:
         if (scope := here().scope) is None:
             return
-        if halt := scope.attempt.ended:  # a sync node's thread outlives a pause
-            raise scope.halt(halt)
+        if exit := scope.attempt.results.ended:  # a sync node's thread outlives a pause
+            raise scope.exit_with(exit)
         if here().key is None:  # halting inside an effect would put its outcome in doubt
             scope.spend(RUNNING_COSTS)
         self._models[run_id] = (metadata or {}).get("ls_model_name")
@@ -38,8 +38,8 @@ class UsageHandler(BaseCallbackHandler):
 
     def on_llm_new_token(self, *arguments: Any, run_id: UUID, **_: Any) -> None:
         self._streamed.add(run_id)
-        if (scope := here().scope) and scope.attempt.ended and here().key is None:
-            raise scope.halt(scope.attempt.ended)
+        if (scope := here().scope) and scope.attempt.results.ended and here().key is None:
+            raise scope.exit_with(scope.attempt.results.ended)
 
     def on_llm_error(self, error: BaseException, *, run_id: UUID, **_: Any) -> None:
         self._prompts.pop(run_id, None)
@@ -57,9 +57,13 @@ class UsageHandler(BaseCallbackHandler):
         scope.spend(
             (), tokens=read + written, cost=(read * price[0] + written * price[1]) / 1e6 if price else 0
         )
-        if price is None and scope.attempt.meter.is_limited(scope.payers, ["cost"]) and here().key is None:
+        if (
+            price is None
+            and scope.attempt.results.meter.is_limited(scope.payers, ["cost"])
+            and here().key is None
+        ):
             model = answered_by or asked_for or ""
-            raise scope.halt(
+            raise scope.exit_with(
                 Blocked(f"The budget limits cost, so add the model {model!r} to [prices] in perdure.toml.")
             )
 

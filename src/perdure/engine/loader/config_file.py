@@ -165,11 +165,11 @@ def check_names(rules: Rules, graph: str, nodes: Collection[str], tools: Collect
         ("tool", {*rules.tools}, tools),
     ):
         for name in sorted(wanted.difference(found)):
-            told = f"{rules.file} protects the {kind} {name!r}, which was not found in graph {graph!r}."
+            text = f"{rules.file} protects the {kind} {name!r}, which was not found in graph {graph!r}."
             near = difflib.get_close_matches(name, [each for each in found if each not in wanted], 1, 0.8)
             if near and (kind, name) in rules.own:
-                raise Refused(f"{told} Did you mean {near[0]!r}?")
-            logger.warning("%s", told)
+                raise Refused(f"{text} Did you mean {near[0]!r}?")
+            logger.warning("%s", text)
     for name in rules.timers.keys() - {EVERY_QUESTION, *nodes, *tools, *registry.names()}:
         logger.warning("%s has timers for %r, which was not found in graph %r.", rules.file, name, graph)
 

@@ -52,7 +52,7 @@ class ServedGraph:
         self.rules = rules or Rules()
         # A thread that blocked for want of a price is looked at again when the version changes.
         self._build_id = " ".join([build or "", *self.rules.prices]).strip()
-        self._outlines: dict[int, GraphVersion] = {}
+        self._versions: dict[int, GraphVersion] = {}
         self.name = checked_name("graph name", name)
         self.source = source
         self._factory: Any = None
@@ -89,10 +89,10 @@ class ServedGraph:
             yield graph
 
     def outline(self, graph: Graph) -> GraphVersion:
-        if id(graph) not in self._outlines:
-            self._outlines[id(graph)] = version_of(graph, self._build_id)
-            weakref.finalize(graph, self._outlines.pop, id(graph), None)
-        return self._outlines[id(graph)]
+        if id(graph) not in self._versions:
+            self._versions[id(graph)] = version_of(graph, self._build_id)
+            weakref.finalize(graph, self._versions.pop, id(graph), None)
+        return self._versions[id(graph)]
 
     @property
     def version(self) -> str | None:

@@ -77,7 +77,7 @@ def write(loop: PregelLoop, writes: Writes) -> set[str]:
     return {name for name, _ in writes}
 
 
-def wind_up(loop: PregelLoop, recall: Callable[[str], Any]) -> set[str]:
+def finish_last_step(loop: PregelLoop, tool_reply: Callable[[str], Any]) -> set[str]:
     """Before new input: keep what the last step's finished tasks wrote, and close its open tool calls."""
     fields, written = state_fields(loop), set[str]()
     for status in read_task_statuses(loop.checkpoint_pending_writes).values():
@@ -87,7 +87,7 @@ def wind_up(loop: PregelLoop, recall: Callable[[str], Any]) -> set[str]:
                 written |= write(loop, writes)
     for name in fields:
         incoming = loop.input.get(name) if isinstance(loop.input, dict) else None
-        if replies := messages.closings(value_of(loop, name), recall, incoming):
+        if replies := messages.closings(value_of(loop, name), tool_reply, incoming):
             written |= write(loop, [(name, appended(loop, name, replies))])
     return written
 

@@ -18,8 +18,8 @@ from perdure.storage.database import Session
 from perdure.storage.langgraph import rows
 from perdure.storage.langgraph.checkpoints import Checkpoints
 from perdure.storage.tables import interrupts
+from perdure.threads.history import SENDS
 
-SENDS = "__pregel_tasks"
 REMEDY = "Roll the code back, or migrate the thread."
 
 
@@ -33,7 +33,7 @@ class Fit:
 
 
 @dataclass(frozen=True)
-class Fitting:
+class FitCheck:
     old: GraphVersion
     new: GraphVersion
     history: Renames
@@ -44,13 +44,13 @@ class Fitting:
         fit.breaks += self._misfit_fields(top)
         if moves_on:
             return fit
-        asked = interrupts.at_checkpoint(session, thread_id, top.checkpoint["id"]).standing.values()
+        standing = interrupts.at_checkpoint(session, thread_id, top.checkpoint["id"]).standing.values()
         is_asking = any(
             q.version not in (interrupts.STALE, interrupts.TRUSTED, self.new.version)
             and q.kind is InterruptKind.QUESTION
-            for q in asked
+            for q in standing
         )
-        self._place(fit, top, is_asking)
+        self._check_position(fit, top, is_asking)
         for namespace in rows.namespaces_after(session, thread_id, top.checkpoint["id"]):
             if inner := self._within(namespace):
                 address = {"thread_id": thread_id, "checkpoint_ns": namespace}
@@ -61,10 +61,10 @@ class Fitting:
                     continue
                 if saved and awaited(saved.checkpoint["channel_values"], saved.pending_writes):
                     fit.breaks += inner._misfit_fields(saved)
-                    inner._place(fit, saved, is_asking)
+                    inner._check_position(fit, saved, is_asking)
         return fit
 
-    def _within(self, namespace: str) -> "Fitting | None":
+    def _within(self, namespace: str) -> "FitCheck | None":
         old: GraphVersion | None = self.old
         new: GraphVersion | None = self.new
         for name in (part.partition(":")[0] for part in namespace.split("|") if not part.isdigit()):
@@ -76,9 +76,9 @@ class Fitting:
                 )
                 for each in (old, new)
             )
-        return Fitting(old, new, self.history) if old and new else None
+        return FitCheck(old, new, self.history) if old and new else None
 
-    def _place(self, fit: Fit, saved: CheckpointTuple, is_asking: bool) -> None:
+    def _check_position(self, fit: Fit, saved: CheckpointTuple, is_asking: bool) -> None:
         old, new, values = self.old, self.new, saved.checkpoint["channel_values"]
         then, now = renames.to_now(self.history, old.nodes), renames.to_now(self.history, new.nodes)
         triggers = {trigger for node in new.nodes.values() for trigger in node.triggers}
@@ -100,12 +100,12 @@ class Fitting:
                     fit.doubts.append(f"The questions of the node {name!r} have changed.")
                 fit.skips += self._skipped(now.get(name, name), now)
 
-    def _skipped(self, here: str, now: Mapping[str, str]) -> Iterator[str]:
+    def _skipped(self, at: str, now: Mapping[str, str]) -> Iterator[str]:
         new = self.new
         for added in sorted(new.nodes.keys() - {now.get(name, name) for name in self.old.nodes}):
-            is_on_every_way_here = here not in new.reachable(START, avoiding=added)
-            if here in new.reachable(added) and (is_on_every_way_here or added not in new.reachable(here)):
-                yield f"It stands at {here!r}, past the new node {added!r}."
+            is_on_every_way_here = at not in new.reachable(START, avoiding=added)
+            if at in new.reachable(added) and (is_on_every_way_here or added not in new.reachable(at)):
+                yield f"It stands at {at!r}, past the new node {added!r}."
 
     def _misfit_fields(self, saved: CheckpointTuple) -> Iterator[str]:
         values, old, new = saved.checkpoint["channel_values"], self.old.fields, self.new.fields
@@ -171,16 +171,12 @@ def _is_empty(value: Any) -> bool:
     return value is None or (isinstance(value, str | list | dict | tuple | set) and not value)
 
 
-def _triggered(outline: GraphVersion, saved: CheckpointTuple) -> list[str]:
+def _triggered(version: GraphVersion, saved: CheckpointTuple) -> list[str]:
     """For an @entrypoint or a bare Pregel, whose channels are not named for their nodes."""
-    checkpoint = saved.checkpoint
-    values, versions, seen = (
-        checkpoint["channel_values"],
-        checkpoint["channel_versions"],
-        checkpoint["versions_seen"],
-    )
+    values, versions = saved.checkpoint["channel_values"], saved.checkpoint["channel_versions"]
+    seen = saved.checkpoint["versions_seen"]
     return [
         name
-        for name, node in outline.nodes.items()
+        for name, node in version.nodes.items()
         if any(each in values and versions[each] != seen.get(name, {}).get(each) for each in node.triggers)
     ]

@@ -2,6 +2,8 @@
 
 from typing import Any
 
+from langgraph._internal import _constants as keys
+from langgraph._internal._runnable import RunnableCallable
 from langgraph._internal._typing import MISSING
 from langgraph.channels import BaseChannel, UntrackedValue
 from langgraph.constants import START
@@ -9,6 +11,13 @@ from langgraph.pregel import Pregel, main
 from langgraph.pregel._utils import is_xxh3_128_hexdigest
 from langgraph.store.base import BaseStore
 from langgraph.types import PregelTask
+
+ERROR_SOURCE, RESUME, RETURN = keys.ERROR_SOURCE_NODE, keys.RESUME, keys.RETURN
+
+
+def is_function_node(body: object) -> bool:
+    """Whether a node is a bare function, and not a ToolNode, a chain or the like."""
+    return type(body) is RunnableCallable
 
 
 def is_entry_task(task: PregelTask) -> bool:

@@ -12,9 +12,9 @@ from perdure.core import renames
 from perdure.core.codec.digest import digest
 from perdure.engine.langchain.tools import ProtectedNode
 from perdure.engine.pregel.loop_classes import NestedAsync, NestedSync
-from perdure.engine.pregel.reports import CALL_SITE, Answers, chosen_id, current
-from perdure.engine.pregel.saved_answers import Referee
-from perdure.engine.pregel.scopes import Place, Scoped
+from perdure.engine.pregel.reports import CALL_SITE, Answers, Place, chosen_id, current
+from perdure.engine.pregel.saved_answers import SavedAnswers
+from perdure.engine.pregel.scopes import Scoped
 
 
 def async_loop(stock: Any) -> Any:
@@ -43,7 +43,7 @@ def _scoped(task: Any) -> Any:
     if report is None:
         return task
     site, body = task.config[keys.CONF][CALL_SITE], task.proc
-    attempt, name = report.effects.attempt, site.names_now.get(task.name, task.name)
+    attempt, name = report.attempt, site.names_now.get(task.name, task.name)
     place, first_name = report.called.get(task.id), renames.original(attempt.thread.code.renames, name)
     if place is None and site.scope is None:
         salt = attempt.thread.info.fork_salt
@@ -58,7 +58,7 @@ def _scoped(task: Any) -> Any:
         node, *writers = body.steps if isinstance(body, RunnableSeq) else [body]
         protected = ProtectedNode(node, declared, site.volatile)
         body = RunnableSeq(protected, *writers) if writers else protected
-    return dataclasses.replace(task, proc=Scoped(body, report.effects, task.id, name, place))
+    return dataclasses.replace(task, proc=Scoped(body, report, task.id, name, place))
 
 
 def scratchpad(stock: Any) -> Any:
@@ -74,20 +74,24 @@ def scratchpad(stock: Any) -> Any:
                 pad.resume[index : index + 1] = [resume_map[id]]
             index += 1
         report = current.get(None)
-        return _refereed(pad, ns, report.referee) if report and report.referee.is_needed else pad
+        return (
+            _checked(pad, ns, report.saved_answers)
+            if report and report.saved_answers.may_be_outdated
+            else pad
+        )
 
     return make
 
 
-def _refereed(pad: Any, ns: str, referee: Referee) -> Any:
+def _checked(pad: Any, ns: str, saved_answers: SavedAnswers) -> Any:
     """`interrupt()` counts itself just before it takes a saved answer: the moment to see what it asks."""
 
     def count() -> int:
         index: int = pad.interrupt_counter()
-        if index < len(pad.resume) and not referee.allows(
-            _interrupt_id(ns, index), sys._getframe(1).f_locals["value"]
-        ):
-            del pad.resume[index:]
+        if index < len(pad.resume):
+            question = sys._getframe(1).f_locals["value"]
+            if not saved_answers.allows(_interrupt_id(ns, index), question):
+                del pad.resume[index:]
         return index
 
     return dataclasses.replace(pad, interrupt_counter=count)

@@ -41,7 +41,7 @@ def shape_of(graph: Graph) -> Shape:
     )
 
 
-def check_input(name: str, graph: Graph, input: Any, context: Any, held: Mapping[str, Any] | None) -> None:
+def check_input(name: str, graph: Graph, input: Any, context: Any, saved: Mapping[str, Any] | None) -> None:
     """Raise `Refused` if the graph's own schemas turn these down. It runs reducers, but no node or router.
 
     `held` is the state that a later turn comes to. Once saved, a misfit would fail every turn after.
@@ -51,7 +51,7 @@ def check_input(name: str, graph: Graph, input: Any, context: Any, held: Mapping
     except Exception as error:
         raise Refused(f"The context does not fit graph {name!r}: {describe(error)}.") from None
     shape = shape_of(graph)
-    shape.check(name, input, is_later_turn=held is not None)
+    shape.check(name, input, is_later_turn=saved is not None)
     if shape.fields is None or not isinstance(input, dict) or not isinstance(graph, CompiledStateGraph):
         return
     state = {}
@@ -62,8 +62,8 @@ def check_input(name: str, graph: Graph, input: Any, context: Any, held: Mapping
                 channel.update([copy.deepcopy(input[field])])  # add_messages writes ids into its input
         except Exception as error:
             raise misfit(name, f"the reducer of the field {field!r} raised {describe(error)}") from None
-        if held and field in held and field not in input and isinstance(channel, LastValue):
-            state[field] = copy.deepcopy(held[field])
+        if saved and field in saved and field not in input and isinstance(channel, LastValue):
+            state[field] = copy.deepcopy(saved[field])
         elif channel.is_available():
             state[field] = channel.get()
     if _is_model(graph.builder.input_schema) and _is_read_first(graph):

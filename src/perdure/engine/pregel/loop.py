@@ -28,56 +28,53 @@ from perdure.engine.pregel import edits
 from perdure.engine.pregel.helpers import coerce_context, untracked_fields
 from perdure.engine.pregel.loop_classes import LAST_STEP, Root, mark_edited
 from perdure.engine.pregel.reports import Answers, Edit, Pause, TaskReport, Writes, current
-from perdure.engine.pregel.saved_answers import Referee
-from perdure.engine.pregel.scopes import Effects, Halted
+from perdure.engine.pregel.saved_answers import SavedAnswers
+from perdure.engine.pregel.scopes import BubblingExit
 from perdure.storage.langgraph.checkpoints import Checkpoints
-from perdure.tasks.context import Attempt, drain
+from perdure.tasks.context import AttemptInfo, drain
 
 
 @dataclass(frozen=True)
-class Entry:
+class LoopInputs:
     """All that is needed to open a thread's loop."""
 
     graph: Pregel[Any, Any, Any, Any]
-    attempt: Attempt
+    attempt: AttemptInfo
     checkpoints: Checkpoints
     store: BaseStore
     config: RunnableConfig
     context: Any
     saved: CheckpointTuple | None
-    input: Any
-    """The turn's, until it is in a checkpoint. Then None."""
-    answers: Mapping[str, Any]
-    """The accepted answers to questions asked at this checkpoint."""
-    referee: Referee
-    edits: Sequence[Edit]
+    saved_answers: SavedAnswers
+    input: Any = None
+    """The run's, until it is in a checkpoint."""
+    edits: Sequence[Edit] = ()
     """Those that have been made at this checkpoint."""
-    is_resuming: bool
+    is_resuming: bool = False
     """A person has answered an interrupt or lifted a breakpoint in this step."""
-    afresh: bool
+    afresh: bool = False
     """Plain LangGraph would be in a new `invoke` here, so the recursion limit starts again."""
-    write_custom: Callable[[Any], None]
+    write_custom: Callable[[Any], None] = lambda value: None
 
 
 @asynccontextmanager
-async def open_loop(entry: Entry) -> AsyncIterator["Loop"]:
+async def open_loop(inputs: LoopInputs) -> AsyncIterator["Loop"]:
     """Set up what `Pregel.astream` does. Leaving waits for every write to be committed."""
-    graph = entry.graph
-    config = ensure_config(graph.config, entry.config)
+    graph = inputs.graph
+    config = ensure_config(graph.config, inputs.config)
     conf = config[keys.CONF]
     callbacks = get_async_callback_manager_for_config(config)
     callbacks.add_metadata({"ls_integration": "langgraph"})
-    resume = Answers(
-        {id: value for id, value in entry.answers.items() if InterruptKind.of(id) is InterruptKind.QUESTION}
-    )
-    input = entry.input if entry.input is not None else Command(resume=resume) if resume else None
+    answers = inputs.attempt.answers
+    resume = Answers({id: answers[id] for id in answers if InterruptKind.of(id) is InterruptKind.QUESTION})
+    input = inputs.input if inputs.input is not None else Command(resume=resume) if resume else None
     run = await callbacks.on_chain_start(None, input, name=config.get("run_name", graph.get_name()))
     conf[keys.CONFIG_KEY_DURABILITY] = "sync"
     conf[keys.CONFIG_KEY_STRICT_RESUME] = False
     conf[keys.CONFIG_KEY_RUNTIME] = Runtime(
-        context=coerce_context(graph, entry.context),
-        store=entry.store,
-        stream_writer=entry.write_custom,
+        context=coerce_context(graph, inputs.context),
+        store=inputs.store,
+        stream_writer=inputs.write_custom,
         server_info=main._build_server_info(config, DEFAULT_RUNTIME),
         control=RunControl(),
     )
@@ -87,9 +84,9 @@ async def open_loop(entry: Entry) -> AsyncIterator["Loop"]:
         input,
         stream=None,
         config=config,
-        store=entry.store,
+        store=inputs.store,
         cache=graph.cache,
-        checkpointer=entry.checkpoints,
+        checkpointer=inputs.checkpoints,
         nodes=graph.nodes,
         specs=graph.channels,
         input_keys=graph.input_channels,
@@ -104,12 +101,12 @@ async def open_loop(entry: Entry) -> AsyncIterator["Loop"]:
         retry_policy=graph.retry_policy,
         cache_policy=graph.cache_policy,
     )
-    root.tasks, root.attempt = {}, entry.attempt
+    root.tasks, root.attempt = {}, inputs.attempt
     root.on_writes = lambda task_id, writes: None
-    entry.checkpoints.answer_next_load_with(entry.saved)
+    inputs.checkpoints.answer_next_load_with(inputs.saved)
     try:
         async with root:
-            loop = Loop(entry, root, any(map(_streams_tokens, run.handlers)))
+            loop = Loop(inputs, root, any(map(_streams_tokens, run.handlers)))
             yield loop
     except BaseException as error:
         await asyncio.shield(run.on_chain_error(error))
@@ -118,15 +115,15 @@ async def open_loop(entry: Entry) -> AsyncIterator["Loop"]:
 
 
 class Loop:
-    def __init__(self, entry: Entry, root: Root, stream: bool) -> None:
-        self._entry, self._root, self._stream = entry, root, stream
-        self._answered: Collection[str] = entry.answers.keys()
-        self._edits, self._untracked = entry.edits, untracked_fields(entry.graph)
+    def __init__(self, inputs: LoopInputs, root: Root, stream: bool) -> None:
+        self.inputs, self._root, self._stream = inputs, root, stream
+        self._answered: Collection[str] = inputs.attempt.answers.keys()
+        self._edits, self._untracked = inputs.edits, untracked_fields(inputs.graph)
         # LangGraph marks every re-entry as a resume, and as having passed this checkpoint's breakpoints.
-        root.config[keys.CONF][keys.CONFIG_KEY_RESUMING] = entry.is_resuming
+        root.config[keys.CONF][keys.CONFIG_KEY_RESUMING] = inputs.is_resuming
         root.mark_call_site(None, 0)
         root.checkpoint["versions_seen"].pop(keys.INTERRUPT, None)
-        if entry.saved is not None and not entry.afresh:
+        if inputs.saved is not None and not inputs.afresh:
             root.stop = cast(int, root.checkpoint_metadata.get(LAST_STEP, root.stop))
         self._plan()
 
@@ -170,8 +167,8 @@ class Loop:
         versions, before = dict(root.checkpoint["channel_versions"]), root.checkpoint_previous_versions
         root.checkpoint_previous_versions = versions
         changed = {name: version for name, version in versions.items() if before.get(name) != version}
-        parent = root.prev_checkpoint_config or {keys.CONF: {"thread_id": self._entry.attempt.thread.id}}
-        await self._entry.checkpoints.aput(
+        parent = root.prev_checkpoint_config or {keys.CONF: {"thread_id": self.inputs.attempt.thread.id}}
+        await self.inputs.checkpoints.aput(
             parent, copy_checkpoint(root.checkpoint), root.checkpoint_metadata, changed
         )
 
@@ -189,7 +186,10 @@ class Loop:
             return all(prepared.writes for prepared in self._prepare(task))
         return self._statuses.get(task.id, TaskStatus()).finished
 
-    def asked(self, task: PregelTask) -> Sequence[Interrupt]:
+    def all_finished(self) -> bool:
+        return all(map(self.is_finished, self.due))
+
+    def interrupts_of(self, task: PregelTask) -> Sequence[Interrupt]:
         """The interrupts at which the task last stopped."""
         return self._statuses.get(task.id, TaskStatus()).pending_interrupts
 
@@ -201,9 +201,9 @@ class Loop:
 
     async def run(self, task: PregelTask) -> TaskReport:
         """Run one task to its end, with its own retries, timeout and error handler."""
-        root, graph = self._root, self._entry.graph
+        root, graph = self._root, self.inputs.graph
         handlers = graph.node_error_handler_map
-        report = TaskReport(self._answered, Effects(self._entry.attempt), self._entry.referee, self._edits)
+        report = TaskReport(self._answered, self.inputs.attempt, self.inputs.saved_answers, self._edits)
         token = current.set(report)
         try:
             prepared = self._prepare(task)
@@ -225,7 +225,7 @@ class Loop:
                 pass
         except GraphInterrupt as stop:
             report.interrupts = list({each.id: each for each in stop.args[0]}.values())
-        except Halted:
+        except BubblingExit:
             pass
         except SystemExit as error:
             report.error = RuntimeError(f"The node called sys.exit({error.code!r}).").with_traceback(
@@ -240,7 +240,7 @@ class Loop:
             self._succeeded.add(task.id)
         finally:
             current.reset(token)
-        await drain(report.effects.in_flight)
+        await drain(report.in_flight)
         return report
 
     def close_step(self) -> dict[str, list[Any]]:
@@ -270,7 +270,7 @@ class Loop:
         """What `ainvoke` returns: None if no output channel was ever written."""
         root = self._root
         names = [root.output_keys] if isinstance(root.output_keys, str) else root.output_keys
-        if not self._entry.answers and root.checkpoint["channel_versions"].keys().isdisjoint(names):
+        if not self.inputs.attempt.answers and root.checkpoint["channel_versions"].keys().isdisjoint(names):
             return None
         return read_channels(root.channels, root.output_keys)
 
@@ -377,11 +377,11 @@ class Loop:
         """The PostgreSQL saver skips channels with no new version, and would lose a change made in place."""
         root = self._root
         versions: Any = root.checkpoint["channel_versions"]
-        self._entry.checkpoints.remember_only(root.checkpoint["channel_values"].values())
+        self.inputs.checkpoints.remember_only(root.checkpoint["channel_values"].values())
         for name, value in root.checkpoint["channel_values"].items():
             unwritten = name not in written and name not in root.trigger_to_nodes and name != keys.TASKS
-            if unwritten and self._entry.checkpoints.changed_in_place(value):
-                versions[name] = self._entry.checkpoints.get_next_version(versions[name], None)
+            if unwritten and self.inputs.checkpoints.changed_in_place(value):
+                versions[name] = self.inputs.checkpoints.get_next_version(versions[name], None)
 
 
 def _streams_tokens(handler: Any) -> bool:

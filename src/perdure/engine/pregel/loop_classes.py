@@ -22,11 +22,11 @@ from perdure.core.renames import Renames
 from perdure.core.task_exits import Blocked
 from perdure.core.text import printable
 from perdure.engine.pregel import edits, fit, renamed_nodes
-from perdure.engine.pregel.reports import CALL_SITE, CallSite, Edit, Pause, Writes, chosen_id, current
-from perdure.engine.pregel.scopes import Halted, Place
+from perdure.engine.pregel.reports import CALL_SITE, CallSite, Edit, Pause, Place, Writes, chosen_id, current
+from perdure.engine.pregel.scopes import BubblingExit
 from perdure.storage.langgraph.checkpoints import Checkpoints
 from perdure.storage.langgraph.records import EDITED, TURN
-from perdure.tasks.context import Attempt, Scope, here
+from perdure.tasks.context import AttemptInfo, Scope, here
 
 # Kept in checkpoint metadata, so that they are committed with the checkpoint they describe.
 LAST_STEP = "perdure_last_step"
@@ -133,7 +133,7 @@ class _WatchedAsync(_Watched, AsyncPregelLoop):
 def _note_call(task: Any, call: Any) -> Callable[[Any], Any]:
     """Number a @task's call now, in the caller's order, and file its place once it has an id."""
     report = current.get()
-    caller, name = report.effects.latest[task.id], getattr(call.func, "__name__", "")
+    caller, name = report.scopes[task.id], getattr(call.func, "__name__", "")
     place = Place(
         digest(caller.place, name, caller.next_number(f"task {name}")), caller, is_awaited_by_user=True
     )
@@ -159,7 +159,7 @@ class Nested(_Watched):
     def _labels(self) -> dict[str, Any]:
         conf = self.config[keys.CONF]
         labels = {_CALLER: conf[keys.CONFIG_KEY_TASK_ID], FIRST_STEP: conf[CALL_SITE].first_step}
-        labels[TURN] = current.get().effects.attempt.thread.run.number
+        labels[TURN] = current.get().attempt.thread.run.number
         taken = [edit.id for edit in current.get().edits if edit not in self._edits]
         return labels | {_EDITS: " ".join(taken)} if taken else labels
 
@@ -185,13 +185,15 @@ class Nested(_Watched):
             conf[keys.CONFIG_KEY_RESUMING] = _CONTINUING if cut_short else False
         first_step = self.checkpoint_metadata.get(FIRST_STEP) if cut_short else self.step
         report, written_in = current.get(), cast(int, self.checkpoint_metadata.get(TURN, 1))
-        attempt = report.effects.attempt
+        attempt = report.attempt
         if cut_short:
             self._require_nodes(attempt.thread.code.renames)
             self.adopt_renames(attempt.thread.code.renames)
             self._edits = [e for e in report.edits if e.id not in str(self.checkpoint_metadata.get(_EDITS))]
         elif self._is_ours and self.checkpoint["channel_versions"] and attempt.thread.run.number > written_in:
-            self._amended |= edits.wind_up(self, attempt.recall)  # it keeps a history of its own
+            self._amended |= edits.finish_last_step(
+                self, attempt.ledger.tool_reply
+            )  # it keeps a history of its own
         self.mark_call_site(here().scope, cast(int, first_step))
         return super()._first(input_keys=input_keys, updated_channels=updated_channels)
 
@@ -220,15 +222,15 @@ class Nested(_Watched):
 
     def _suppress_interrupt(self, exc_type: Any, exc_value: Any, traceback: Any) -> bool | None:
         suppress_it = super()._suppress_interrupt(exc_type, exc_value, traceback)
-        if isinstance(exc_value, Halted):
-            raise exc_value.halt  # on its way back into a user's code, which must not catch it
+        if isinstance(exc_value, BubblingExit):
+            raise exc_value.exit  # on its way back into a user's code, which must not catch it
         return suppress_it
 
     def _require_nodes(self, history: Renames) -> None:
         """For a subgraph that a node calls out of sight, which no outline shows."""
         values, names = self.checkpoint["channel_values"], renames.to_now(history, self.nodes)
         if gone := fit.gone(values, self.checkpoint_pending_writes, self.nodes, self.channels, names):
-            raise cast(Scope, here().scope).halt(Blocked(gone[0], fit.REMEDY))
+            raise cast(Scope, here().scope).exit_with(Blocked(gone[0], fit.REMEDY))
 
     def _stop_at_breakpoint(self) -> None:
         report = current.get()
@@ -259,7 +261,7 @@ class NestedSync(Nested, SyncPregelLoop):
 
 class Root(_WatchedAsync):
     on_writes: Callable[[str, Writes], None]
-    attempt: Attempt
+    attempt: AttemptInfo
 
     def _labels(self) -> dict[str, Any]:
         return {LAST_STEP: self.stop, TURN: self.attempt.thread.run.number}
@@ -271,7 +273,7 @@ class Root(_WatchedAsync):
             self.adopt_renames(self.attempt.thread.code.renames)
         elif self.checkpoint["channel_versions"]:
             self.config[keys.CONF][keys.CONFIG_KEY_RESUMING] = False
-            self._amended |= edits.wind_up(self, self.attempt.recall)
+            self._amended |= edits.finish_last_step(self, self.attempt.ledger.tool_reply)
         return super()._first(input_keys=input_keys, updated_channels=updated_channels)
 
     def put_writes(self, task_id: str, writes: Writes, *, cached: bool = False) -> None:
@@ -285,7 +287,7 @@ def mark_edited(metadata: Any, fields: Collection[str]) -> None:
         metadata[EDITED] = sorted({*metadata.get(EDITED, ()), *map(printable, fields)})
 
 
-def turn_of(saved: CheckpointTuple) -> int:
+def run_of(saved: CheckpointTuple) -> int:
     return cast(int, saved.metadata.get(TURN, 1))
 
 

@@ -7,9 +7,9 @@ from typing import Any
 
 from langgraph.types import Interrupt
 
-from perdure.engine.pregel.saved_answers import Referee
-from perdure.engine.pregel.scopes import Effects, Place
-from perdure.tasks.context import Scope
+from perdure.core.task_exits import TaskExit
+from perdure.engine.pregel.saved_answers import SavedAnswers
+from perdure.tasks.context import AttemptInfo, Scope
 
 Writes = Sequence[tuple[str, Any]]
 
@@ -32,15 +32,29 @@ class Pause:
     where: str
 
 
+@dataclass(frozen=True)
+class Place:
+    """A task's position, which is the same whenever it runs again. Its effects' keys are made from it."""
+
+    id: str
+    parent: Scope | None
+    is_awaited_by_user: bool = False
+    """A @task: its error goes straight into the user's code, so a `TaskExit` must stay one."""
+
+
 @dataclass
 class TaskReport:
     """What happened in one top-level task, at any depth."""
 
     answered: Collection[str]
-    effects: Effects
-    referee: Referee
+    attempt: AttemptInfo
+    saved_answers: SavedAnswers
     edits: Sequence[Edit]
     """Those made to the top graph in this step, which its subgraphs that were under way take too."""
+    exits: list[TaskExit] = field(default_factory=list)
+    in_flight: set[object] = field(default_factory=set)
+    scopes: dict[str, Scope] = field(default_factory=dict)
+    """Each task's latest, by its id."""
     error: Exception | None = None
     interrupts: Sequence[Interrupt] = ()
     pauses: list[Pause] = field(default_factory=list)

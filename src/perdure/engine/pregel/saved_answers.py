@@ -14,37 +14,37 @@ from perdure.storage.tables.interrupts import STALE, TRUSTED, InterruptRecord, S
 from perdure.tasks.context import here
 
 
-class Referee:
-    def __init__(self, asked: StepInterrupts, version: str) -> None:
-        self.asked, self.version = asked, version
+class SavedAnswers:
+    def __init__(self, step: StepInterrupts, version: str) -> None:
+        self.step, self.version = step, version
         self.withdrawn: list[InterruptRecord] = []
         """In this visit, and yet to be recorded."""
 
     @property
-    def is_needed(self) -> bool:
-        versions = {question.version for question in self.asked.standing.values()}
-        return bool(self.asked.withdrawn or versions - {self.version, TRUSTED})
+    def may_be_outdated(self) -> bool:
+        versions = {record.version for record in self.step.standing.values()}
+        return bool(self.step.withdrawn or versions - {self.version, TRUSTED})
 
     def allows(self, id: str, value: Any) -> bool:
         """Whether the interrupt that now asks `value` may have its saved answer. It may halt the task."""
         self.withdraw_if_outdated(id, value)
-        question = self.asked.standing.get(id)
-        if question is None or id not in self.asked.answers:
-            return id not in self.asked.withdrawn
-        if question.version in (self.version, TRUSTED) or _is_the_same(question, value):
+        record = self.step.standing.get(id)
+        if record is None or id not in self.step.answers:
+            return id not in self.step.withdrawn
+        if record.version in (self.version, TRUSTED) or _is_the_same(record, value):
             return True
-        obstacle = Blocked(
-            f"The node {question.node!r} now asks {brief(readable(value), 150)}, but the saved answer is to "
-            f"{brief(readable(json.loads(question.value_json)), 150)}.",
+        blocked = Blocked(
+            f"The node {record.node!r} now asks {brief(readable(value), 150)}, but the saved answer is to "
+            f"{brief(readable(json.loads(record.value_json)), 150)}.",
             "Roll the code back, or migrate the thread, to keep the answer or to ask again.",
         )
-        raise scope.halt(obstacle) if (scope := here().scope) else obstacle
+        raise scope.exit_with(blocked) if (scope := here().scope) else blocked
 
     def withdraw_if_outdated(self, id: str, value: Any) -> None:
-        question = self.asked.standing.get(id)
-        if question and question.version == STALE and not _is_the_same(question, value):
-            self.withdrawn.append(self.asked.withdraw(id))
+        record = self.step.standing.get(id)
+        if record and record.version == STALE and not _is_the_same(record, value):
+            self.withdrawn.append(self.step.withdraw(id))
 
 
-def _is_the_same(question: InterruptRecord, value: Any) -> bool:
-    return fingerprint(json.loads(question.value_json)) == fingerprint(json.loads(to_json(value)))
+def _is_the_same(record: InterruptRecord, value: Any) -> bool:
+    return fingerprint(json.loads(record.value_json)) == fingerprint(json.loads(to_json(value)))

@@ -2,7 +2,7 @@
 
 from collections.abc import AsyncIterator, Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 from langchain_core.runnables import Runnable, RunnableConfig
@@ -13,148 +13,133 @@ from perdure.core.task_exits import AwaitAnswer, Backoff, TaskExit
 from perdure.core.text import brief
 from perdure.core.tracing import span
 from perdure.engine.langchain import tokens, usage
+from perdure.engine.pregel.reports import Place, TaskReport
 from perdure.storage.tables import events
-from perdure.tasks.context import Attempt, Here, Scope, being
+from perdure.tasks.context import Scope, TaskContext, in_context
 from perdure.tasks.crash_points import Point
 from perdure.tasks.meter import RUNNING_COSTS
 
 _NEEDS = ("steps", *RUNNING_COSTS)
 
 
-class Halted(GraphBubbleUp):
+class BubblingExit(GraphBubbleUp):
     """A `Halt`, while it passes through LangGraph. That saves nothing for the task, calls no error
     handler, and lets the task's siblings finish."""
 
-    def __init__(self, halt: TaskExit) -> None:
+    def __init__(self, exit: TaskExit) -> None:
         super().__init__()
-        self.halt = halt
+        self.exit = exit
 
 
-@dataclass
-class Effects:
-    """What the effects of one top-level task have come to."""
-
-    attempt: Attempt
-    halts: list[TaskExit] = field(default_factory=list)
-    in_flight: set[object] = field(default_factory=set)
-    latest: dict[str, Scope] = field(default_factory=dict)
-    """By task id."""
-
-
-@dataclass(frozen=True)
-class Place:
-    """A task's position, which is the same whenever it runs again."""
-
-    id: str
-    parent: Scope | None
-    is_awaited_by_user: bool = False
-    """A @task: its error goes straight into the user's code, so a `Halt` must stay one."""
-
-
+@dataclass(eq=False, repr=False)
 class Scoped(Runnable[Any, Any]):
-    def __init__(
-        self, body: Runnable[Any, Any], effects: Effects, task_id: str, node: str, place: Place
-    ) -> None:
-        self._body, self._effects, self._task_id, self._node, self._place = (
-            body,
-            effects,
-            task_id,
-            node,
-            place,
-        )
+    """A task's body, with a new scope around each try."""
+
+    _body: Runnable[Any, Any]
+    _report: TaskReport
+    _task_id: str
+    _node: str
+    _place: Place
 
     def invoke(self, input: Any, config: RunnableConfig | None = None, **kwargs: Any) -> Any:
-        with self._step() as scope:
-            self._pay(scope)
+        with self._step() as payer:
+            _pay(payer)
             return self._body.invoke(input, config, **kwargs)
 
     async def ainvoke(self, input: Any, config: RunnableConfig | None = None, **kwargs: Any) -> Any:
-        with self._step() as scope:
-            await self._apay(scope)
+        with self._step() as payer:
+            await _apay(payer)
             return await self._body.ainvoke(input, config, **kwargs)
 
     async def astream(
         self, input: Any, config: RunnableConfig | None = None, **kwargs: Any
     ) -> AsyncIterator[Any]:
         """LangGraph streams a task only to drive its callbacks, and drops the chunks."""
-        with self._step() as scope:
-            await self._apay(scope)
+        with self._step() as payer:
+            await _apay(payer)
             async for chunk in self._body.astream(input, config, **kwargs):
                 yield chunk
 
-    def _pay(self, scope: Scope) -> None:
-        if scope.attempt.ended:
-            raise scope.attempt.ended
-        if self._node != START:
-            scope.spend(_NEEDS, steps=1)
-            scope.counts["steps paid"] = 1
-
-    async def _apay(self, scope: Scope) -> None:
-        if scope.attempt.meter.is_limited(scope.payers, _NEEDS):
-            await scope.attempt.database.offload(lambda: self._pay(scope))
-        else:
-            self._pay(scope)
-
     @contextmanager
-    def _step(self) -> Iterator[Scope]:
-        """The scope, between the events that tell of its start and its end."""
-        attempt, parent = self._effects.attempt, self._place.parent
+    def _step(self) -> Iterator[Scope | None]:
+        """Open the scope between the task's two events, and yield it to pay for the step.
+
+        The hidden task that writes the input is no step, and has only the scope, which its routers need.
+        """
+        attempt, parent = self._report.attempt, self._place.parent
         if self._node == START:
-            with self._scope() as scope:
-                yield scope
+            with self._scope():
+                yield None
             return
         path = [*reversed(parent.nodes if parent else []), self._node]
         step, ending = {"step": self._place.id, "node": self._node, "path": path}, {"outcome": "done"}
-        attempt.narrator.tell(events.STARTED, **step)
+        attempt.results.events.emit(events.STARTED, **step)
         named = {"thread_id": attempt.thread.id, "graph": attempt.thread.run.graph, "node": self._node}
         with span(f"node {self._node}", **named) as traced:
             try:
                 with self._scope() as scope:
                     yield scope
+                    if not scope.exit:
+                        attempt.reach(Point.BEFORE_CHECKPOINT, self._node)
             except BaseException as stop:
                 ending = _ending(stop)
                 traced |= {"error": type(stop).__name__} if "error" in ending else {}
                 raise
             finally:
                 traced["outcome"] = ending["outcome"]
-                attempt.narrator.tell(events.FINISHED, **step, **ending)
+                attempt.results.events.emit(events.FINISHED, **step, **ending)
 
     @contextmanager
     def _scope(self) -> Iterator[Scope]:
-        effects, place, attempt = self._effects, self._place, self._effects.attempt
-        scope = Scope(attempt, place.id, self._node, place.parent, effects.halts, effects.in_flight)
-        scope.task, effects.latest[self._task_id] = self._task_id, scope
+        report, place, attempt = self._report, self._place, self._report.attempt
+        scope = Scope(
+            attempt, place.id, self._node, place.parent, report.exits, report.in_flight, self._task_id
+        )
+        report.scopes[self._task_id] = scope
         try:
-            with being(Here(scope)), _model_handlers(), ExitStack() as clocks:
+            with in_context(TaskContext(scope)), _model_handlers(), ExitStack() as clocks:
                 for payer in set(scope.payers).difference(place.parent.payers if place.parent else ()):
-                    clocks.enter_context(attempt.meter.clock(payer))
+                    clocks.enter_context(attempt.results.meter.clock(payer))
+                if attempt.results.ended:
+                    raise attempt.results.ended
                 yield scope
-            if not scope.halted and self._node != START:
-                attempt.reach(Point.BEFORE_CHECKPOINT, self._node)
-        except TaskExit as halt:
-            scope.halt(halt)
+        except TaskExit as exit:
+            scope.exit_with(exit)
         except GraphInterrupt as stop:
-            if not scope.halted:
-                self._stops_to_ask(scope, stop)
+            if not scope.exit:
+                self._stops_to_wait(scope, stop)
                 raise
         except (Exception, BaseExceptionGroup):
-            if not scope.halted:
+            if not scope.exit:
                 raise
         finally:
             scope.closed = True
-        if scope.halted:
-            if isinstance(scope.halted, AwaitAnswer | Backoff):
-                self._stops_to_ask(scope, scope.halted)
-            raise scope.halted if place.is_awaited_by_user else Halted(scope.halted)
+        if scope.exit:
+            if isinstance(scope.exit, AwaitAnswer | Backoff):
+                self._stops_to_wait(scope, scope.exit)
+            raise scope.exit if place.is_awaited_by_user else BubblingExit(scope.exit)
 
-    def _stops_to_ask(self, scope: Scope, stop: BaseException) -> None:
+    def _stops_to_wait(self, scope: Scope, stop: BaseException) -> None:
         """That run costs no step: the one that goes on from the answer does."""
-        scope.attempt.time_questions(stop, scope.attempt.rules.timers.get(self._node))
-        scope.attempt.meter.note(scope.payers, steps=-scope.counts["steps paid"])
+        scope.attempt.time_interrupts(stop, scope.attempt.rules.timers.get(self._node))
+        scope.attempt.results.meter.note(scope.payers, steps=-scope.counts["steps paid"])
+
+
+def _pay(payer: Scope | None) -> None:
+    if payer:
+        payer.spend(_NEEDS, steps=1)
+        payer.counts["steps paid"] = 1
+
+
+async def _apay(payer: Scope | None) -> None:
+    if payer and payer.attempt.results.meter.is_limited(payer.payers, _NEEDS):
+        await payer.attempt.ledger.offload(lambda: _pay(payer))
+    else:
+        _pay(payer)
 
 
 def _ending(stop: BaseException) -> dict[str, str]:
-    stop = stop.halt if isinstance(stop, Halted) else stop
+    stop = stop.exit if isinstance(stop, BubblingExit) else stop
     if isinstance(stop, GraphInterrupt | AwaitAnswer | Backoff):
         return {"outcome": "waiting"}
     if isinstance(stop, ParentCommand):

@@ -9,13 +9,12 @@ from perdure.core.text import jsonable, to_json
 from perdure.engine.pregel.loop import Loop
 from perdure.storage.langgraph.checkpoints import Change
 from perdure.storage.tables import events, snapshots
-from perdure.tasks.context import Attempt
 
 
-class Teller:
-    def __init__(self, attempt: Attempt, loop: Loop, *, is_new: bool) -> None:
-        self._thread_id, self._loop = attempt.thread.id, loop
-        self._remember({} if is_new else loop.state())
+class StateLog:
+    def __init__(self, loop: Loop) -> None:
+        self._thread_id, self._loop = loop.inputs.attempt.thread.id, loop
+        self._remember(loop.state() if loop.inputs.saved else {})
 
     def of_step(self, written: Mapping[str, list[Any]]) -> Change:
         """Call as a step closes, with what its tasks wrote. The change goes with its checkpoint."""

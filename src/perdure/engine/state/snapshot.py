@@ -9,7 +9,7 @@ from langgraph.checkpoint.base import CheckpointTuple
 from perdure.core.messages import Work
 from perdure.core.validation import Options
 from perdure.engine.loader import credentials
-from perdure.engine.pregel.loop_classes import turn_of
+from perdure.engine.pregel.loop_classes import run_of
 from perdure.engine.state.updates import Updates
 from perdure.storage.database import Session
 from perdure.storage.langgraph.checkpoints import Checkpoints
@@ -17,20 +17,20 @@ from perdure.storage.tables import interrupts
 from perdure.storage.tables import runs as run_table
 from perdure.storage.tables.interrupts import StepInterrupts
 from perdure.storage.tables.leases import Token
-from perdure.tasks.context import Attempt
+from perdure.tasks.context import AttemptInfo
 
 KEPT_SECONDS = 2
 _MISSES_ALLOWED, _TRY_AGAIN_EVERY = 3, 16
 
 
 @dataclass(frozen=True)
-class Loaded:
+class Snapshot:
     checkpoints: Checkpoints
     options: Options
     saved: CheckpointTuple | None
     input: Any
     """The turn's, if no checkpoint has it yet."""
-    asked: StepInterrupts
+    interrupts: StepInterrupts
     updates: Updates
 
     @property
@@ -38,19 +38,17 @@ class Loaded:
         return self.saved.checkpoint["id"] if self.saved else None
 
 
-def load(session: Session, attempt: Attempt) -> Loaded:
-    thread, checkpoints = attempt.thread, Checkpoints(attempt.database)
+def read_snapshot(session: Session, attempt: AttemptInfo) -> Snapshot:
+    thread, checkpoints = attempt.thread, Checkpoints(attempt.writer.database)
     options = credentials.in_config(run_table.read_options(session, thread.id), attempt.rules.credentials)
     saved = checkpoints.load(session, {"configurable": {"thread_id": thread.id}})
-    if saved is None or turn_of(saved) < thread.run.number:
-        input, updates = (
-            run_table.read_input(session, thread.id, thread.run.number),
-            Updates.read(session, thread.id, ""),
-        )
-        return Loaded(checkpoints, options, saved, input, StepInterrupts(), updates)
+    if saved is None or run_of(saved) < thread.run.number:
+        input = run_table.read_input(session, thread.id, thread.run.number)
+        updates = Updates.read(session, thread.id, "")
+        return Snapshot(checkpoints, options, saved, input, StepInterrupts(), updates)
     at = saved.checkpoint["id"]
-    asked, updates = interrupts.at_checkpoint(session, thread.id, at), Updates.read(session, thread.id, at)
-    return Loaded(checkpoints, options, saved, None, asked, updates)
+    raised, updates = interrupts.at_checkpoint(session, thread.id, at), Updates.read(session, thread.id, at)
+    return Snapshot(checkpoints, options, saved, None, raised, updates)
 
 
 @dataclass(frozen=True)
@@ -59,7 +57,7 @@ class Ahead:
 
     token: Token
     work: Work
-    reading: "asyncio.Future[Loaded]"
+    reading: "asyncio.Future[Snapshot]"
     expiry: asyncio.TimerHandle
 
 
@@ -70,16 +68,18 @@ class ReadAhead:
         self._by_thread: dict[str, Ahead] = {}
         self._misses = 0
 
-    def begin(self, attempt: Attempt, work: Work) -> None:
+    def begin(self, attempt: AttemptInfo, work: Work) -> None:
         """Call as an attempt ends, having made the checkpoint that `work` is for."""
         if self._misses > _MISSES_ALLOWED and self._misses % _TRY_AGAIN_EVERY:
             self._misses += 1
             return
-        thread_id, database = attempt.thread.id, attempt.database
-        reading = asyncio.wrap_future(database.begin(lambda: database.read_sync(lambda s: load(s, attempt))))
+        thread_id, database = attempt.thread.id, attempt.writer.database
+        reading = asyncio.wrap_future(
+            database.begin(lambda: database.read_sync(lambda s: read_snapshot(s, attempt)))
+        )
         reading.add_done_callback(lambda done: done.cancelled() or done.exception())
         expiry = asyncio.get_running_loop().call_later(KEPT_SECONDS, self.take, thread_id, None)
-        self._by_thread[thread_id] = Ahead(attempt.lease.token, work, reading, expiry)
+        self._by_thread[thread_id] = Ahead(attempt.writer.lease.token, work, reading, expiry)
 
     def take(self, thread_id: str, work: Work | None) -> Ahead | None:
         if (ahead := self._by_thread.pop(thread_id, None)) is None:

@@ -11,11 +11,11 @@ from perdure.engine.pregel.inputs import Graph, describe, kind_of_channel
 from perdure.engine.pregel.loop import Loop
 from perdure.engine.pregel.reports import Edit
 from perdure.storage.database import Session
-from perdure.storage.langgraph.checkpoints import Change, Checkpoints, require_storable
+from perdure.storage.langgraph.checkpoints import Change, require_storable
 from perdure.storage.tables import interrupts
 from perdure.storage.tables import requests as request_table
 from perdure.storage.tables.requests import Request, UpdateStage
-from perdure.tasks.context import Attempt
+from perdure.tasks.context import AttemptInfo
 
 
 @dataclass
@@ -35,30 +35,30 @@ class Updates:
     def has_new(self) -> bool:
         return any(each.stage == UpdateStage.QUEUED for each in self.waiting)
 
-    async def apply(self, loop: Loop, graph: Graph, attempt: Attempt, saver: Checkpoints) -> bool:
+    async def apply(self, loop: Loop) -> bool:
         """Whether the state has changed."""
-        is_changed = False
-        for order in list(self.waiting):
-            edit = _edit(order)
-            if problem := _objection(loop, graph, edit):
+        attempt, saver, is_changed = loop.inputs.attempt, loop.inputs.checkpoints, False
+        for request in list(self.waiting):
+            edit = _edit(request)
+            if problem := _objection(loop, loop.inputs.graph, edit):
                 reason = f"The update was not applied: {problem}."
-                if order.body.get("is_required"):  # a fork must not run on without its edit
+                if request.body.get("is_required"):  # a fork must not run on without its edit
                     raise Refused(reason)
-                await _record(attempt, order, UpdateStage.DROPPED, reason)
+                await _record(attempt, request, UpdateStage.DROPPED, reason)
             elif loop.must_wait(edit):
-                await _record(attempt, order, UpdateStage.DEFERRED)
+                await _record(attempt, request, UpdateStage.DEFERRED)
                 continue
             else:
-                saver.with_next_write(_as_applied(attempt.thread.id, order, loop.checkpoint))
+                saver.with_next_write(_as_applied(attempt.thread.id, request, loop.checkpoint))
                 await loop.apply(edit)
                 is_changed = True
-            self.waiting.remove(order)
+            self.waiting.remove(request)
         return is_changed
 
 
-def _edit(order: Request) -> Edit:
-    body = order.body
-    return Edit(order.id, body.get("values") or {}, body.get("message"))
+def _edit(request: Request) -> Edit:
+    body = request.body
+    return Edit(request.id, body.get("values") or {}, body.get("message"))
 
 
 def _objection(loop: Loop, graph: Graph, edit: Edit) -> str | None:
@@ -81,18 +81,20 @@ def _objection(loop: Loop, graph: Graph, edit: Edit) -> str | None:
     return None
 
 
-def _as_applied(thread_id: str, order: Request, checkpoint: str) -> Change:
+def _as_applied(thread_id: str, request: Request, checkpoint: str) -> Change:
     def change(session: Session) -> None:
-        request_table.set_stage(session, thread_id, order.id, UpdateStage.APPLIED, checkpoint)
+        request_table.set_stage(session, thread_id, request.id, UpdateStage.APPLIED, checkpoint)
         interrupts.stamp(session, thread_id, checkpoint, interrupts.STALE)
 
     return change
 
 
-async def _record(attempt: Attempt, order: Request, stage: UpdateStage, refusal: str | None = None) -> None:
+async def _record(
+    attempt: AttemptInfo, request: Request, stage: UpdateStage, refusal: str | None = None
+) -> None:
     def change(session: Session) -> None:
-        request_table.set_stage(session, attempt.thread.id, order.id, stage)
+        request_table.set_stage(session, attempt.thread.id, request.id, stage)
         if refusal:
-            request_table.set_verdict(session, attempt.thread.id, order.id, "refused", refusal)
+            request_table.set_verdict(session, attempt.thread.id, request.id, "refused", refusal)
 
-    await attempt.awrite(change)
+    await attempt.writer.awrite(change)

@@ -37,10 +37,10 @@ class CodeHash:
         self.has_own_code = False
         self.names: set[str] = set()
         """All that the user's functions refer to."""
-        self._visit(node, None, 0)
+        self._follow(node, None, 0)
         self.digest = hashlib.sha256(repr(sorted(self._parts)).encode()).hexdigest()
 
-    def _visit(self, found: Any, home: str | None, depth: int) -> None:
+    def _follow(self, found: Any, home: str | None, depth: int) -> None:
         """`home` is the package of the user's function that led here, if one did."""
         if id(found) in self._seen or len(self._seen) > _MOST_OBJECTS or depth > 50:
             return
@@ -67,7 +67,7 @@ class CodeHash:
         elif _is_a_frameworks(found) or (callable(found) and _is_own(cls.__module__, home)):
             within = [cls, *getattr(found, "__dict__", {}).values()]
         for each in within:
-            self._visit(each, home, depth + 1)
+            self._follow(each, home, depth + 1)
 
     def _function(self, function: FunctionType, home: str | None) -> tuple[str | None, list[Any]]:
         closed = [cell.cell_contents for cell in function.__closure__ or () if _is_filled(cell)]

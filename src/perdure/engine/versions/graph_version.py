@@ -20,12 +20,12 @@ def version_of(graph: Graph, build: str = "", within: tuple[Graph, ...] = ()) ->
         inner = next((each for each in node.subgraphs if isinstance(each, Pregel)), None)
         inner = None if any(inner is each for each in (*within, graph)) else inner
         routers = [branch.path for branch in builder.branches.get(name, {}).values()] if builder else []
-        signature = CodeHash([None if node.bound is inner else node.bound, *routers])
-        code.update(signature.digest.encode())
+        code_hash = CodeHash([None if node.bound is inner else node.bound, *routers])
+        code.update(code_hash.digest.encode())
         nodes[name] = Node(
             triggers=sorted(node.triggers),
             next=_next(builder, name) if builder else None,
-            questions=signature.questions,
+            questions=code_hash.questions,
             inner=None if inner is None else version_of(inner, "", (*within, graph)),
         )
     return GraphVersion(

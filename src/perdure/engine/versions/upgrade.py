@@ -14,9 +14,9 @@ from perdure.core.types.migration import Finding, Migration
 from perdure.core.types.status import State
 from perdure.core.types.thread import GraphCode, ThreadRecord
 from perdure.engine.pregel.edits import rewritten
-from perdure.engine.pregel.fit import REMEDY, Fit, Fitting
+from perdure.engine.pregel.fit import REMEDY, Fit, FitCheck
 from perdure.engine.pregel.inputs import Graph, describe
-from perdure.engine.pregel.loop_classes import mark_edited, turn_of
+from perdure.engine.pregel.loop_classes import mark_edited, run_of
 from perdure.storage.database import Database, Session
 from perdure.storage.langgraph.checkpoints import Checkpoints, require_storable
 from perdure.storage.tables import interrupts, journal, threads, versions
@@ -34,11 +34,9 @@ def adopt(
     """Record that `new` runs the thread from here on. Raises `Obstacle` if it cannot."""
     if thread.code.version != new.version:
         if saved:
-            old = (
-                versions.load(session, thread.code.version) or new
-            )  # a fork's checkpoint may be of any version
-            moves_on = turn_of(saved) < thread.run.number
-            fit = Fitting(old, new, thread.code.renames).of_thread(session, saver, saved, moves_on=moves_on)
+            old = versions.load(session, thread.code.version) or new  # a fork's may be of any version
+            moves_on = run_of(saved) < thread.run.number
+            fit = FitCheck(old, new, thread.code.renames).of_thread(session, saver, saved, moves_on=moves_on)
             if fit.breaks:
                 raise Blocked(fit.breaks[0], REMEDY)
             detail = " ".join([f"From version {old.version} to {new.version}.", *fit.skips])
@@ -88,11 +86,10 @@ class Upgrade:
             changes_graph = old is not None and not old.is_the_same_graph(self.new)
             if old is None or saved is None or not (changes_graph or thread.lifecycle.blocker):
                 return self._finding("unchanged", "It is on this version already.")
-            history = (
-                [*thread.code.renames, dict(migration.rename_nodes)]
-                if migration.rename_nodes
-                else thread.code.renames
-            )
+            history = [
+                *thread.code.renames,
+                *([dict(migration.rename_nodes)] if migration.rename_nodes else []),
+            ]
             after = self._transformed(old, saved, migration) if changes_graph else saved
             fit = self._fit(old, after, history)
             if fit.breaks:
@@ -113,7 +110,7 @@ class Upgrade:
         )
 
     def _fit(self, old: GraphVersion, saved: CheckpointTuple, history: Any) -> Fit:
-        fitting, moves_on = Fitting(old, self.new, history), turn_of(saved) < self.thread.run.number
+        fitting, moves_on = FitCheck(old, self.new, history), run_of(saved) < self.thread.run.number
         return self.database.read_sync(
             lambda session: fitting.of_thread(session, Checkpoints(self.database), saved, moves_on=moves_on)
         )
@@ -125,11 +122,8 @@ class Upgrade:
             return saved
         for name, field in old.fields.items():
             is_kept = name in self.new.fields and self.new.fields[name].channel == field.channel
-            if (
-                field.channel == "DeltaChannel"
-                and not is_kept
-                and name in saved.checkpoint["channel_versions"]
-            ):
+            is_written = name in saved.checkpoint["channel_versions"]
+            if field.channel == "DeltaChannel" and is_written and not is_kept:
                 raise Refused(
                     f"Only its reducer can read the DeltaChannel {name!r}. Keep that field as it is."
                 )
@@ -171,11 +165,8 @@ class Upgrade:
                 return
             saver = Checkpoints(self.database).behind(lambda change: change(session))
             latest = saver.load(session, {"configurable": {"thread_id": thread.id}})
-            if (
-                now.state is State.RUNNING
-                or latest is None
-                or latest.checkpoint["channel_versions"] != before
-            ):
+            has_moved = latest is None or latest.checkpoint["channel_versions"] != before
+            if now.state is State.RUNNING or has_moved:
                 raise Refused("It moved on during the migration. Run the migration again.")
             if after is not saved:
                 changed = {name: version for name, version in newer.items() if before.get(name) != version}
@@ -184,12 +175,8 @@ class Upgrade:
                 mark_edited(metadata, changed.keys() | (before.keys() - newer.keys()))
                 saver.put(parent, after.checkpoint, metadata, changed)
             if migration.answers != "compare":
-                interrupts.stamp(
-                    session,
-                    thread.id,
-                    at,
-                    interrupts.TRUSTED if migration.answers == "keep" else interrupts.STALE,
-                )
+                stamp = interrupts.TRUSTED if migration.answers == "keep" else interrupts.STALE
+                interrupts.stamp(session, thread.id, at, stamp)
             versions.save(session, self.new)
             threads.save_code(
                 session, thread.id, GraphCode(self.new.version, self.source or now.code.source, history)

@@ -9,6 +9,7 @@ from typing import Any
 from perdure.core.codec import views
 from perdure.core.interrupts import InterruptKind
 from perdure.core.types.replay import Change, Step
+from perdure.engine.pregel.helpers import RESUME
 from perdure.replay.events import Event
 from perdure.replay.record import Record
 from perdure.storage.langgraph.records import StoredCheckpoint
@@ -45,12 +46,12 @@ def align(record: Record, timeline: Timeline, events: Sequence[Event]) -> list[R
         top = top if saved.namespace else saved
     if top is not None:
         rows.append(Row(top, None, top))
-        _place([row for row in rows if not row.saved.namespace], timeline, events, record.floor or "")
+        _place_events([row for row in rows if not row.saved.namespace], timeline, events, record.floor or "")
         _match_answers(record, rows)
     return rows
 
 
-def _place(rows: list[Row], timeline: Timeline, events: Sequence[Event], floor: str) -> None:
+def _place_events(rows: list[Row], timeline: Timeline, events: Sequence[Event], floor: str) -> None:
     """Temporal's activities name the checkpoints that they began and ended at."""
     at = 0
     for event in events:
@@ -90,12 +91,12 @@ def _from(rows: list[Row], at: int, checkpoint: str) -> Row:
 def _match_answers(record: Record, rows: Sequence[Row]) -> None:
     """Each value that a task was resumed with must be an answer that won at that step."""
     won = defaultdict(list)
-    for asked in record.questions:
-        if asked.answer is not None:
-            won[asked.checkpoint].append(views.comparable(asked.answer))
+    for interrupt in record.questions:
+        if interrupt.answer is not None:
+            won[interrupt.checkpoint].append(views.comparable(interrupt.answer))
     for row in rows:
         if row.parent and row.top and row.top.id > max(record.forked_at or "", record.floor or ""):
-            for write in (each for each in row.parent.writes if each.channel == "__resume__"):
+            for write in (each for each in row.parent.writes if each.channel == RESUME):
                 resumed = views.comparable(write.value)
                 if not isinstance(resumed, list) or any(each not in won[row.top.id] for each in resumed):
                     row.contradiction = "A task was resumed with a value that no accepted answer has."
@@ -106,31 +107,24 @@ class Describer:
         self._timeline = timeline
         self._answers: defaultdict[str, list[dict[str, Any]]] = defaultdict(list)
         self._effects: defaultdict[str, list[dict[str, Any]]] = defaultdict(list)
-        for asked in record.questions:
-            if asked.answer is not None and InterruptKind.of(asked.id) not in (
+        for interrupt in record.questions:
+            is_from_a_person = InterruptKind.of(interrupt.id) not in (
                 InterruptKind.BUDGET,
                 InterruptKind.WAIT,
-            ):
-                question = json.loads(asked.value_json)
-                answer = {
-                    "id": asked.id,
-                    "question": question,
-                    "value": views.shown(asked.answer),
-                    "by": asked.by,
-                }
-                self._answers[asked.checkpoint].append(answer)
+            )
+            if interrupt.answer is not None and is_from_a_person:
+                question, value = json.loads(interrupt.value_json), views.shown(interrupt.answer)
+                answer = {"id": interrupt.id, "question": question, "value": value, "by": interrupt.by}
+                self._answers[interrupt.checkpoint].append(answer)
         stored = {write.task for saved in record.checkpoints for write in saved.writes}
-        for called in record.effects:
-            task = next((each for each in called.tasks if each in stored), "")
-            self._effects[task].append(called.model_dump(include={"name", "key", "state", "attempts"}))
+        for effect_record in record.effects:
+            task = next((each for each in effect_record.tasks if each in stored), "")
+            self._effects[task].append(effect_record.model_dump(include={"name", "key", "state", "attempts"}))
 
     def step(self, row: Row, agree: bool, note: str | None) -> Step:
         is_new_input = row.child is not None and is_input(row.child)
-        tasks, finished = (
-            ({}, set())
-            if is_new_input
-            else (tasks_from(row.parent), row.parent.finished if row.parent else set())
-        )
+        tasks = {} if is_new_input else tasks_from(row.parent)
+        finished = row.parent.finished if row.parent and tasks else set()
         listed = [{"id": id, "node": node, "finished": id in finished} for id, node in tasks.items()]
         if row.child is None and row.parent:
             listed += [
@@ -138,7 +132,7 @@ class Describer:
                 for node in awaited(row.parent)
                 if node not in tasks.values()
             ]
-        here = [*tasks_from(row.parent), *([""] if row.child is None else [])]
+        owners = [*tasks_from(row.parent), *([""] if row.child is None else [])]
         changes: list[Change] = self._timeline.changes(row.child) if row.child else []
         return Step(
             step=row.step,
@@ -149,6 +143,6 @@ class Describer:
             tasks=listed,
             changes=changes,
             answers=self._answers[row.parent.id] if row.parent else [],
-            effects=[effect for task in here for effect in self._effects[task]],
+            effects=[effect for task in owners for effect in self._effects[task]],
             note=note,
         )

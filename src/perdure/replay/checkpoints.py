@@ -15,15 +15,20 @@ from perdure.core.renames import BRANCH
 from perdure.core.task_exits import TaskExit
 from perdure.core.types.graph_version import GraphVersion
 from perdure.core.types.replay import Change
-from perdure.engine.pregel.helpers import coerce_context, untracked_fields
+from perdure.engine.pregel.helpers import (
+    ERROR_SOURCE,
+    RETURN,
+    coerce_context,
+    is_function_node,
+    untracked_fields,
+)
 from perdure.engine.pregel.inputs import Graph, describe
 from perdure.engine.pregel.rebuilder import Rebuilder
 from perdure.engine.versions.code_hash import CodeHash
-from perdure.replay.executing import Executor
+from perdure.replay.sandbox import Sandbox
 from perdure.replay.scratch import restored
-from perdure.replay.stage import Stage
 from perdure.storage.langgraph.records import CONTROL, StoredCheckpoint
-from perdure.tasks.context import Here, Scope, being
+from perdure.tasks.context import Scope, TaskContext, in_context
 from perdure.threads.diffs import differences
 from perdure.threads.history import SENDS, START, Timeline, awaited, is_input, is_state, tasks_from
 
@@ -40,25 +45,20 @@ class Differs(Exception):
 @dataclass(frozen=True)
 class _Line:
     rebuilder: Rebuilder
-    outline: GraphVersion | None
+    version: GraphVersion | None
     """As recorded."""
 
 
 class CheckpointReplay:
     """Each step starts from its recorded parent, so one difference does not spoil those after it."""
 
-    def __init__(self, stage: Stage, timeline: Timeline, execute: bool) -> None:
-        self._stage, self._timeline = stage, timeline
-        self._executor = Executor(stage) if execute else None
+    def __init__(self, sandbox: Sandbox, timeline: Timeline, execute: bool) -> None:
+        self._sandbox, self._timeline, self._executes = sandbox, timeline, execute
         self._lines: dict[str, _Line | None] = {}
         self._executed: str | None = None
         self._troubles: dict[str, str] = {}
         self._may_jump: dict[int, bool] = {}
         self.counts: Counter[str] = Counter()
-
-    @property
-    def nodes_run(self) -> int:
-        return self._executor.nodes_run if self._executor else 0
 
     async def check(
         self, parent: StoredCheckpoint | None, child: StoredCheckpoint | None, top: StoredCheckpoint | None
@@ -67,7 +67,7 @@ class CheckpointReplay:
 
         Returns a note if some of it could not be checked.
         """
-        saved, floor = child or parent, self._stage.record.floor
+        saved, floor = child or parent, self._sandbox.record.floor
         assert saved is not None
         if floor and (top is None or top.id <= floor):
             return "Not replayed: it is from before a migration, or before checkpoints were pruned."
@@ -91,7 +91,7 @@ class CheckpointReplay:
     async def _step(
         self, line: _Line, parent: StoredCheckpoint, child: StoredCheckpoint | None, top: StoredCheckpoint
     ) -> str | None:
-        rebuilder, loaded = line.rebuilder, restored(self._stage.record.thread, parent)
+        rebuilder, loaded = line.rebuilder, restored(self._sandbox.record.thread, parent)
         tasks = rebuilder.open(loaded, child.id if child else None, (child or parent).metadata)
         if child and is_input(child):
             fields = getattr(getattr(rebuilder.graph, "builder", None), "channels", {})
@@ -110,7 +110,7 @@ class CheckpointReplay:
             outputs.setdefault(id, (paths[id], []))[1].append((channel, value))
         note = None
         try:
-            if self._executor:
+            if self._executes:
                 await self._execute(parent, top, tasks)
             else:
                 await self._route(line, parent, tasks, outputs)
@@ -135,7 +135,7 @@ class CheckpointReplay:
         return note
 
     def _require_result(self, rebuilder: Rebuilder, last: StoredCheckpoint) -> None:
-        result = self._stage.record.result
+        result = self._sandbox.record.result
         if last.namespace or result is None or untracked_fields(rebuilder.graph):
             return
         recorded, output = views.comparable(result), rebuilder.output()
@@ -149,15 +149,14 @@ class CheckpointReplay:
     async def _execute(
         self, parent: StoredCheckpoint, top: StoredCheckpoint, tasks: Mapping[str, Any]
     ) -> None:
-        assert self._executor is not None
-        if top.id < (self._stage.record.forked_at or ""):
+        if top.id < (self._sandbox.record.forked_at or ""):
             return  # its answers and receipts are with the thread that this one was forked from
         if self._executed != top.id:
             if (after := self._timeline.child_of(top)) is None or is_input(after):
                 return  # the task that this subgraph ran in never finished
             self._executed, self._troubles = top.id, {}
-            self._troubles = await self._executor.run(top, after)
-        again = self._stage.saver.written.get(parent.id, {})
+            self._troubles = await self._sandbox.execute(top, after)
+        again = self._sandbox.saver.written.get(parent.id, {})
         for id, name in tasks_from(parent).items():
             trouble = self._troubles.get(id) or (
                 None if id in again else next(iter(self._troubles.values()), None)
@@ -178,13 +177,13 @@ class CheckpointReplay:
         graph = line.rebuilder.graph
         if not hasattr(graph, "builder") or untracked_fields(graph):
             return  # a router may read a value that no checkpoint has
-        failed = {write.task for write in parent.writes if write.channel == "__error_source_node__"}
+        failed = {write.task for write in parent.writes if write.channel == ERROR_SOURCE}
         for id, task in tasks.items():
             if id in failed or id not in outputs:
                 continue
-            writes, scope = outputs[id][1], Scope(self._stage.attempt(1), id, task.name, None, [], set())
+            writes, scope = outputs[id][1], Scope(self._sandbox.attempt(1, {}), id, task.name)
             try:
-                with being(Here(scope)):
+                with in_context(TaskContext(scope)):
                     routed = await line.rebuilder.route(
                         task, [write for write in writes if is_state(write[0])]
                     )
@@ -207,33 +206,33 @@ class CheckpointReplay:
         """A `Command(goto=...)` and a router's choice look alike in the record."""
         node = line.rebuilder.graph.nodes[name]
         if id(node) not in self._may_jump:
-            code, was = CodeHash(node.bound), line.outline.nodes.get(name) if line.outline else None
-            is_the_users = (
-                code.has_own_code and type(node.bound).__name__ == "RunnableCallable" and not node.subgraphs
-            )
+            code, was = CodeHash(node.bound), line.version.nodes.get(name) if line.version else None
+            is_the_users = code.has_own_code and is_function_node(node.bound) and not node.subgraphs
             may_be_its_own = {"Command", "Send"} & code.names if is_the_users else name != START
             self._may_jump[id(node)] = bool(may_be_its_own) or (was is not None and was.next == [])
         return self._may_jump[id(node)]
 
     def _line(self, saved: StoredCheckpoint) -> _Line | None:
         if saved.namespace not in self._lines:
-            stage, (graph, outline) = self._stage, self._find(saved)
-            context = coerce_context(stage.graph, stage.context)
+            sandbox, (graph, version) = self._sandbox, self._find(saved)
+            context = coerce_context(sandbox.graph, sandbox.context)
             rebuilder = (
-                None if graph is None else Rebuilder(graph, stage.config, context, stage.store, stage.saver)
+                None
+                if graph is None
+                else Rebuilder(graph, sandbox.config, context, sandbox.store, sandbox.saver)
             )
-            self._lines[saved.namespace] = _Line(rebuilder, outline) if rebuilder else None
+            self._lines[saved.namespace] = _Line(rebuilder, version) if rebuilder else None
         return self._lines[saved.namespace]
 
     def _find(self, saved: StoredCheckpoint) -> tuple[Graph | None, GraphVersion | None]:
-        graph: Any = self._stage.graph
-        outline = self._stage.record.outline
+        graph: Any = self._sandbox.graph
+        version = self._sandbox.record.outline
         for name in (part.partition(":")[0] for part in saved.namespace.split("|") if part):
-            node, was = graph.nodes.get(name), outline.nodes.get(name) if outline else None
+            node, was = graph.nodes.get(name), version.nodes.get(name) if version else None
             inner = [each for each in node.subgraphs if isinstance(each, Pregel)] if node else []
             if len(inner) != 1 or was is None or was.inner is None:
                 return None, None
-            graph, outline = inner[0], was.inner
+            graph, version = inner[0], was.inner
         ran = {
             name
             for each in self._timeline.checkpoints
@@ -242,8 +241,8 @@ class CheckpointReplay:
         }
         return (
             (None, None)
-            if saved.namespace and outline and not ran <= outline.nodes.keys()
-            else (graph, outline)
+            if saved.namespace and version and not ran <= version.nodes.keys()
+            else (graph, version)
         )
 
 
@@ -297,10 +296,8 @@ def _routes(writes: Any) -> list[Any]:
 def _as_update(output: _Output) -> dict[str, Any]:
     update: dict[str, list[Any]] = {}
     for channel, value in output:
-        if is_state(channel) or channel == "__return__":
-            update.setdefault(channel.strip("_") if channel == "__return__" else channel, []).append(
-                views.comparable(value)
-            )
+        if is_state(channel) or channel == RETURN:
+            update.setdefault("return" if channel == RETURN else channel, []).append(views.comparable(value))
     return {
         **{name: values[0] if len(values) == 1 else values for name, values in update.items()},
         "(next)": _routes(output),
