@@ -77,19 +77,14 @@ async def serve(
     flusher, visibility = EventFlusher(database), backend.visibility
     await visibility.look(await backend.temporal())
     activities = _activities(backend, graphs, flusher, latest := deque[str](maxlen=16), observe, crash)
-    options = {
-        "graceful_shutdown_timeout": timedelta(seconds=drain),
-        "deployment_config": deployment,
-        **options,
-    }
-    poller = _Poller(await backend.temporal(), activities, settings.lease_seconds, options)
+    defaults = {"graceful_shutdown_timeout": timedelta(seconds=drain), "deployment_config": deployment}
+    poller = _Poller(await backend.temporal(), activities, settings.lease_seconds, defaults | options)
     stopped = asyncio.wrap_future(poller.stopped)
     poller.start()
     looking = asyncio.create_task(visibility.keep_looking(await backend.temporal()))
     try:
-        await asyncio.wait(
-            [stopped, asyncio.wrap_future(poller.started)], return_when=asyncio.FIRST_COMPLETED
-        )
+        started = asyncio.wrap_future(poller.started)
+        await asyncio.wait([stopped, started], return_when=asyncio.FIRST_COMPLETED)
         if stopped.done():
             stopped.result()
         with ExitStack() as stack:
@@ -121,18 +116,15 @@ def _activities(
 
     def shared(rules: Rules) -> list[Any]:
         notify = bool(rules.notify or settings.webhook_url)
-        judging = Judging(
-            database, settings.signing_key, AuthorizerCaller(rules.authorizer, loop), notify, latest
-        )
+        authorizer = AuthorizerCaller(rules.authorizer, loop)
+        judging = Judging(database, settings.signing_key, authorizer, notify, latest)
         notifying = Notifying(database, settings, rules.notify, loop)
         return [books.register, books.suspend, books.finish, books.rejoin, judging.decide, notifying.notify]
 
     activities = {settings.task_queue: [*shared(Rules()), Pruning(backend).prune]}
     for graph in graphs:
-        authorizer, hook = (
-            AuthorizerCaller(graph.rules.authorizer, loop),
-            crash or real_crash(settings.crash_at),
-        )
+        authorizer = AuthorizerCaller(graph.rules.authorizer, loop)
+        hook = crash or real_crash(settings.crash_at)
         stepper = Stepper(graph, database, settings, authorizer, stop_poller, flusher, observe, hook)
         tasks = GraphTasks(stepper, loop, backend.visibility)
         activities[graph_queue(settings.task_queue, graph.name)] = [*shared(graph.rules), tasks.advance]
@@ -178,9 +170,7 @@ async def _await_idle(client: Client, thread_ids: Collection[str]) -> None:
                 while True:
                     seen = await client.get_workflow_handle(thread_id).describe()
                     raw = seen.raw_description
-                    is_ending = any(
-                        each.activity_type.name in (SUSPEND, FINISH) for each in raw.pending_activities
-                    )
+                    is_ending = any(a.activity_type.name in (SUSPEND, FINISH) for a in raw.pending_activities)
                     if seen.close_time or not (is_ending or raw.HasField("pending_workflow_task")):
                         break
                     await asyncio.sleep(0.005)
@@ -220,12 +210,10 @@ class _Poller(threading.Thread):
         workers = [self._worker(queue, executor) for queue in self._activities]
         running = [asyncio.create_task(worker.run()) for worker in workers]
         self.started.set_result(None)
-        await asyncio.wait(
-            [*running, asyncio.wrap_future(self._stopping)], return_when=asyncio.FIRST_COMPLETED
-        )
-        await asyncio.gather(
-            *(worker.shutdown() for worker, run in zip(workers, running, strict=True) if not run.done())
-        )
+        stopping = asyncio.wrap_future(self._stopping)
+        await asyncio.wait([*running, stopping], return_when=asyncio.FIRST_COMPLETED)
+        alive = [worker for worker, run in zip(workers, running, strict=True) if not run.done()]
+        await asyncio.gather(*(worker.shutdown() for worker in alive))
         await asyncio.gather(*running)
 
     def _worker(self, queue: str, executor: concurrent.futures.ThreadPoolExecutor) -> Worker:

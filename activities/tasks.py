@@ -48,10 +48,8 @@ class GraphTasks:
         def may_burst() -> bool:
             return is_allowed and not activity.is_worker_shutdown()
 
-        advancing = _OnGraphLoop(
-            lambda: self._stepper.advance(request, info.workflow_run_id or "", info.attempt, lead, may_burst),
-            self._graph_loop,
-        )
+        given = request, info.workflow_run_id or "", info.attempt, lead, may_burst
+        advancing = _OnGraphLoop(lambda: self._stepper.advance(*given), self._graph_loop)
         beat = (lease.total_seconds() if lease else self._lease) / BEATS_PER_LEASE
         try:
             while not (await asyncio.wait([advancing.outcome], timeout=beat))[0]:

@@ -182,9 +182,8 @@ class Call:
         return False
 
     def exit_for_lookup(self) -> None:
-        self._scope.exit_with(
-            Backoff(0, f"{self._declared.name} was cancelled part-way. Finding out what happened")
-        )
+        why = f"{self._declared.name} was cancelled part-way. Finding out what happened"
+        self._scope.exit_with(Backoff(0, why))
 
     def _look(self, session: Session) -> EffectRecord | None:
         effect_id = self._intent.id

@@ -69,7 +69,5 @@ def _as_function(compensate: Any) -> Any:
 def _wanted_by(function: Any, given: dict[str, Any]) -> dict[str, Any]:
     first, *rest = inspect.signature(function).parameters.values()
     takes_all = any(each.kind is each.VAR_KEYWORD for each in rest)
-    names = (
-        given.keys() - {first.name, "receipt"} if takes_all else given.keys() & {each.name for each in rest}
-    )
+    names = given.keys() - {first.name, "receipt"} if takes_all else {each.name for each in rest}
     return {name: value for name, value in given.items() if name in names}

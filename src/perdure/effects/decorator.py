@@ -150,9 +150,8 @@ def _wrap(function: Any, declared: Declaration, ignore: Collection[str]) -> Any:
 def _outside(declared: Declaration, bound: "_Bound") -> AbstractContextManager[None]:
     if declared.approval:
         raise Refused(f"Effect {declared.name!r} needs an approval, so it runs only under Perdure.")
-    return in_context(
-        dataclasses.replace(here(), key=declared.business_key(bound.recorded) or uuid.uuid4().hex)
-    )
+    key = declared.business_key(bound.recorded) or uuid.uuid4().hex
+    return in_context(dataclasses.replace(here(), key=key))
 
 
 class _Bound:
@@ -191,9 +190,8 @@ def _is_injected(name: str, value: Any) -> bool:
     """Whether LangGraph or LangChain supplied this argument. Those differ from run to run."""
     if isinstance(value, dict):
         return isinstance(conf := value.get("configurable"), dict) and "checkpoint_ns" in conf
-    return (name == "writer" and callable(value)) or any(
-        c.__name__ in _FRAMEWORK for c in type(value).__mro__
-    )
+    is_frameworks = any(cls.__name__ in _FRAMEWORK for cls in type(value).__mro__)
+    return is_frameworks or (name == "writer" and callable(value))
 
 
 def _is_generator(function: Any) -> bool:

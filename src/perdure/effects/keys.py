@@ -80,9 +80,8 @@ class Matcher:
         """In a fork that reuses receipts: the source's entry for this call, which now becomes this task's."""
         scope, name = self.scope, self.declared.name
         call = scope.place, scope.counts[f"effect {name}"], scope.node, scope.tasks
-        taken = scope.attempt.writer.write(
-            receipts.take_copy, scope.attempt.thread.id, name, self.fingerprint, *call
-        )
+        writer, thread_id = scope.attempt.writer, scope.attempt.thread.id
+        taken = writer.write(receipts.take_copy, thread_id, name, self.fingerprint, *call)
         scope.counts[f"effect {name}"] += len(taken)
         return taken
 

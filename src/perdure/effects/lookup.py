@@ -98,9 +98,8 @@ def _look_up_briefly(attempt: AttemptInfo, record: EffectRecord) -> None:
     if declared is None or declared.lookup is None:
         return
     # One that is still pending must not hold up the stop for its whole deadline.
-    looking = dataclasses.replace(
-        declared, idempotent=False, deadline=min(declared.deadline, max(declared.settle, 1))
-    )
+    deadline = min(declared.deadline, max(declared.settle, 1))
+    looking = dataclasses.replace(declared, idempotent=False, deadline=deadline)
     if look_up(attempt, looking, record) is None:
         note = "Its lookup did not find it, and the thread was stopped."
         attempt.writer.write(ledger.mark_not_done, record.id, record.sends, note)

@@ -37,6 +37,7 @@ _PASSING_CLASSES = {
     "urllib3": {"NewConnectionError", "ProtocolError", "TimeoutError"},
 }
 _NETWORK_DOWN = {errno.EHOSTDOWN, errno.EHOSTUNREACH, errno.ENETDOWN, errno.ENETUNREACH}
+_FINAL = (NodeTimeoutError, Expired, ssl.SSLCertVerificationError)
 _BUGS = (ArithmeticError, AssertionError, AttributeError, LookupError, NameError, TypeError, ValueError)
 
 
@@ -52,12 +53,7 @@ class Fault:
 def passing_fault(error: BaseException, governed: Collection[BaseException] = ()) -> Fault | None:
     """None for a bug, and for an error in `governed`: the user's own policy has had its say on those."""
     chain = list(causes(error))
-    if any(
-        isinstance(each, NodeTimeoutError | Expired) or any(each is seen for seen in governed)
-        for each in chain
-    ):
-        return None
-    if any(isinstance(each, ssl.SSLCertVerificationError) for each in chain):
+    if any(isinstance(each, _FINAL) or any(each is seen for seen in governed) for each in chain):
         return None
     for each in chain:
         if isinstance(each, BaseExceptionGroup):
@@ -88,16 +84,13 @@ def _is_network_fault(error: BaseException) -> bool:
         return True
     if isinstance(error, OSError) and error.errno in _NETWORK_DOWN:
         return True
-    return any(
-        c.__name__ in _PASSING_CLASSES.get(c.__module__.partition(".")[0], ()) for c in type(error).__mro__
-    )
+    classes = type(error).__mro__
+    return any(c.__name__ in _PASSING_CLASSES.get(c.__module__.partition(".")[0], ()) for c in classes)
 
 
 def _http_status(error: BaseException) -> int | None:
     response = getattr(error, "response", None)
-    found: list[Any] = [
-        getattr(h, name, None) for h in (error, response) for name in ("status_code", "status")
-    ]
+    found = [getattr(h, name, None) for h in (error, response) for name in ("status_code", "status")]
     if isinstance(response, dict):  # botocore
         found.append(response.get("ResponseMetadata", {}).get("HTTPStatusCode"))
     if type(error).__module__.startswith("google."):
@@ -106,9 +99,8 @@ def _http_status(error: BaseException) -> int | None:
 
 
 def _retry_after(error: BaseException) -> float:
-    headers: Any = getattr(getattr(error, "response", None), "headers", None) or getattr(
-        error, "headers", None
-    )
+    response = getattr(error, "response", None)
+    headers: Any = getattr(response, "headers", None) or getattr(error, "headers", None)
     pairs = headers.items() if hasattr(headers, "items") else ()
     text = next((str(value) for name, value in pairs if str(name).lower() == "retry-after"), "0")
     try:

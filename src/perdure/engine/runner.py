@@ -157,9 +157,7 @@ class TaskRunner:
     def _published(self, raised: Sequence[NewInterrupt]) -> list[NewInterrupt]:
         """Give interrupts their public ids and their timers."""
         public_id, by_id = self._step.public_id, self._attempt.results.timers
-        return [
-            dataclasses.replace(each, id=public_id(each.id), timers=by_id.get(each.id)) for each in raised
-        ]
+        return [dataclasses.replace(r, id=public_id(r.id), timers=by_id.get(r.id)) for r in raised]
 
     def _report(self, what: Happened, task: PregelTask, seconds: float | None = None) -> None:
         if not is_entry_task(task):

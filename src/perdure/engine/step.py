@@ -237,9 +237,8 @@ async def _prepare(step: Step, snapshot: Snapshot, graph: Graph) -> LoopInputs |
     attempt, thread, writer = step.attempt, step.attempt.thread, step.attempt.writer
     saved, answers, version = snapshot.saved, snapshot.interrupts.answers, step.served.outline(graph)
     checkpoints = snapshot.checkpoints.behind(writer.write)
-    context = credentials.in_context(
-        snapshot.options.context, graph.context_schema, attempt.rules.credentials
-    )
+    lent = attempt.rules.credentials
+    context = credentials.in_context(snapshot.options.context, graph.context_schema, lent)
     step.version = version.version
     if step.request.work and snapshot.updates.has_new:
         return HALTED

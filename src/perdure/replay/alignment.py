@@ -15,6 +15,8 @@ from perdure.replay.record import Record
 from perdure.storage.langgraph.records import StoredCheckpoint
 from perdure.threads.history import Timeline, awaited, is_input, tasks_from
 
+_UNSHOWN = (InterruptKind.BUDGET, InterruptKind.WAIT)
+
 
 @dataclass
 class Row:
@@ -108,10 +110,7 @@ class Describer:
         self._answers: defaultdict[str, list[dict[str, Any]]] = defaultdict(list)
         self._effects: defaultdict[str, list[dict[str, Any]]] = defaultdict(list)
         for interrupt in record.questions:
-            is_from_a_person = InterruptKind.of(interrupt.id) not in (
-                InterruptKind.BUDGET,
-                InterruptKind.WAIT,
-            )
+            is_from_a_person = InterruptKind.of(interrupt.id) not in _UNSHOWN
             if interrupt.answer is not None and is_from_a_person:
                 question, value = json.loads(interrupt.value_json), views.shown(interrupt.answer)
                 answer = {"id": interrupt.id, "question": question, "value": value, "by": interrupt.by}
@@ -127,11 +126,8 @@ class Describer:
         finished = row.parent.finished if row.parent and tasks else set()
         listed = [{"id": id, "node": node, "finished": id in finished} for id, node in tasks.items()]
         if row.child is None and row.parent:
-            listed += [
-                {"id": None, "node": node, "finished": False}
-                for node in awaited(row.parent)
-                if node not in tasks.values()
-            ]
+            waiting = [node for node in awaited(row.parent) if node not in tasks.values()]
+            listed += [{"id": None, "node": node, "finished": False} for node in waiting]
         owners = [*tasks_from(row.parent), *([""] if row.child is None else [])]
         changes: list[Change] = self._timeline.changes(row.child) if row.child else []
         return Step(

@@ -42,9 +42,8 @@ async def replay_thread(
         raise Refused(f"This process does not serve the graph {record.graph!r}, so pass it to replay().")
     served = _as_served(record.graph, graph, backend.settings.config, backend.graphs.get(record.graph))
     artifacts = ArtifactStore(backend.settings.artifacts, backend.database.cipher)
-    comparing = compare(
-        record, served, DatabaseStore(backend.database), artifacts, execute=execute, **options
-    )
+    store = DatabaseStore(backend.database)
+    comparing = compare(record, served, store, artifacts, execute=execute, **options)
     return await (asyncio.to_thread(asyncio.run, comparing) if apart else comparing)
 
 
@@ -61,9 +60,8 @@ async def replay_record(record: Record, graph: Any, execute: bool) -> Replay:
 
     settings = load_settings()
     artifacts = ArtifactStore(settings.artifacts, cipher_for(settings.encryption_key))
-    return await compare(
-        record, _as_served(record.graph, graph, settings.config), None, artifacts, execute=execute
-    )
+    served = _as_served(record.graph, graph, settings.config)
+    return await compare(record, served, None, artifacts, execute=execute)
 
 
 def _as_served(

@@ -123,13 +123,11 @@ class CheckpointReplay:
         self.counts.update(checkpoints=1, outputs=len(outputs))
         names = [name for name in rebuilt | child.values if is_state(name)]
         made = {name: encode(value) for name, value in rebuilt.items()}
-        _require_same(
-            child,
-            made,
-            names,
+        problem = (
             "Its parent and the recorded writes give another state. A reducer has changed, a node changed "
-            "its input in place, or the checkpoint was altered.",
+            "its input in place, or the checkpoint was altered."
         )
+        _require_same(child, made, names, problem)
         if diff := differences({"next": _routes(child.values.items())}, {"next": _routes(made.items())}):
             raise Differs("Its parent and the recorded writes lead to other tasks.", diff)
         return note
@@ -164,9 +162,7 @@ class CheckpointReplay:
             if id in parent.finished and ((trouble and id not in again) or id in self._troubles):
                 raise Differs(f"The node {name!r} does not finish as it did. {trouble}")
             recorded = [
-                (each.channel, each.value)
-                for each in parent.writes
-                if each.task == id and each.channel not in CONTROL
+                (w.channel, w.value) for w in parent.writes if w.task == id and w.channel not in CONTROL
             ]
             if id in again and (diff := differences(_as_update(recorded), _as_update(again[id]))):
                 raise Differs(f"Run again, the node {name!r} writes something else.", diff)
@@ -184,23 +180,15 @@ class CheckpointReplay:
             writes, scope = outputs[id][1], Scope(self._sandbox.attempt(1, {}), id, task.name)
             try:
                 with in_context(TaskContext(scope)):
-                    routed = await line.rebuilder.route(
-                        task, [write for write in writes if is_state(write[0])]
-                    )
+                    routed = await line.rebuilder.route(task, [w for w in writes if is_state(w[0])])
             except (GraphBubbleUp, TaskExit):
                 continue  # the router asks, or has an effect of its own
             self.counts["routed"] += 1
-            then, now = (
-                _routes((channel, encode(value)) for channel, value in each) for each in (writes, routed)
-            )
-            jumps = list((Counter(map(str, then)) - Counter(map(str, now))).elements())
-            if Counter(map(str, now)) - Counter(map(str, then)) or (
-                jumps and not self._could_have_jumped(line, task.name)
-            ):
-                raise Differs(
-                    f"The edges and routers of {task.name!r} now lead elsewhere.",
-                    differences({"next": then}, {"next": now}),
-                )
+            then, now = (_routes((c, encode(value)) for c, value in each) for each in (writes, routed))
+            were, are = Counter(map(str, then)), Counter(map(str, now))
+            if are - were or (were - are and not self._could_have_jumped(line, task.name)):
+                diff = differences({"next": then}, {"next": now})
+                raise Differs(f"The edges and routers of {task.name!r} now lead elsewhere.", diff)
 
     def _could_have_jumped(self, line: _Line, name: str) -> bool:
         """A `Command(goto=...)` and a router's choice look alike in the record."""
@@ -216,12 +204,10 @@ class CheckpointReplay:
         if saved.namespace not in self._lines:
             sandbox, (graph, version) = self._sandbox, self._find(saved)
             context = coerce_context(sandbox.graph, sandbox.context)
-            rebuilder = (
-                None
-                if graph is None
-                else Rebuilder(graph, sandbox.config, context, sandbox.store, sandbox.saver)
-            )
-            self._lines[saved.namespace] = _Line(rebuilder, version) if rebuilder else None
+            self._lines[saved.namespace] = None
+            if graph is not None:
+                rebuilder = Rebuilder(graph, sandbox.config, context, sandbox.store, sandbox.saver)
+                self._lines[saved.namespace] = _Line(rebuilder, version)
         return self._lines[saved.namespace]
 
     def _find(self, saved: StoredCheckpoint) -> tuple[Graph | None, GraphVersion | None]:
@@ -233,17 +219,10 @@ class CheckpointReplay:
             if len(inner) != 1 or was is None or was.inner is None:
                 return None, None
             graph, version = inner[0], was.inner
-        ran = {
-            name
-            for each in self._timeline.checkpoints
-            if each.namespace == saved.namespace
-            for name in awaited(each)
-        }
-        return (
-            (None, None)
-            if saved.namespace and version and not ran <= version.nodes.keys()
-            else (graph, version)
-        )
+        line = [each for each in self._timeline.checkpoints if each.namespace == saved.namespace]
+        ran = {name for each in line for name in awaited(each)}
+        is_another = saved.namespace and version and not ran <= version.nodes.keys()
+        return (None, None) if is_another else (graph, version)
 
 
 def _require_same_tasks(
@@ -253,11 +232,8 @@ def _require_same_tasks(
     recorded, derived = sorted(ran.values()), sorted(task.name for task in tasks.values())
     if child is None:  # not all of its tasks need have run
         recorded, derived = sorted(set(awaited(parent))), sorted(set(derived))
-    if (
-        ran.keys() == tasks.keys()
-        if child
-        else ran.keys() <= tasks.keys() and graph.nodes.keys() >= {*recorded}
-    ):
+    are_among = ran.keys() <= tasks.keys() and graph.nodes.keys() >= {*recorded}
+    if ran.keys() == tasks.keys() if child else are_among:
         return
     if diff := differences({"tasks": recorded}, {"tasks": derived}):
         raise Differs("Today's graph has other tasks here than those that were recorded.", diff)
@@ -267,13 +243,8 @@ def _require_same_tasks(
 def _require_same(
     child: StoredCheckpoint, made: Mapping[str, bytes], names: Sequence[str], problem: str
 ) -> None:
-    differing = [
-        name for name in names if name not in child.edited and made.get(name) != child.values.get(name)
-    ]
-    sides = (
-        {name: views.comparable(side[name]) for name in differing if name in side}
-        for side in (child.values, made)
-    )
+    differing = [n for n in names if n not in child.edited and made.get(n) != child.values.get(n)]
+    sides = ({n: views.comparable(side[n]) for n in differing if n in side} for side in (child.values, made))
     if diff := differences(*sides):
         raise Differs(problem, diff)
 
@@ -286,10 +257,8 @@ def _routes(writes: Any) -> list[Any]:
             found.append(channel.removeprefix(BRANCH))
         elif channel == SENDS:
             sends = views.comparable(value)
-            found += [
-                {"send": each["node"], "arg": each["arg"]}
-                for each in (sends if isinstance(sends, list) else [sends])
-            ]
+            sends = sends if isinstance(sends, list) else [sends]
+            found += [{"send": each["node"], "arg": each["arg"]} for each in sends]
     return sorted(found, key=lambda each: each if isinstance(each, str) else "")
 
 
@@ -298,7 +267,5 @@ def _as_update(output: _Output) -> dict[str, Any]:
     for channel, value in output:
         if is_state(channel) or channel == RETURN:
             update.setdefault("return" if channel == RETURN else channel, []).append(views.comparable(value))
-    return {
-        **{name: values[0] if len(values) == 1 else values for name, values in update.items()},
-        "(next)": _routes(output),
-    }
+    shown = {name: values[0] if len(values) == 1 else values for name, values in update.items()}
+    return {**shown, "(next)": _routes(output)}

@@ -69,9 +69,8 @@ async def compare(
     found = [each for each in verdicts if isinstance(each, Divergence)]
     unplaced = functools.partial(Divergence, namespace="", checkpoint="")
     if mismatch and not any(each.found_by == "temporal" for each in found):
-        found.append(
-            unplaced(step=rows[-1].step if rows else -1, found_by="temporal", problem=mismatch.problem)
-        )
+        last = rows[-1].step if rows else -1
+        found.append(unplaced(step=last, found_by="temporal", problem=mismatch.problem))
     if not rows and any(event.reply.get("checkpoint") for event in events):
         found.append(unplaced(step=-1, found_by="both", problem="All its checkpoints are missing."))
     describer = Describer(record, timeline)
@@ -101,10 +100,8 @@ async def _verdict(
     try:
         note = await replay.check(row.parent, row.child, row.top)
     except Differs as differs:
-        step = row.step - differs.steps_back
-        return Divergence(
-            step=step, **where, found_by="langgraph", problem=differs.problem, diff=differs.diff
-        )
+        step, problem = row.step - differs.steps_back, differs.problem
+        return Divergence(step=step, **where, found_by="langgraph", problem=problem, diff=differs.diff)
     if row.contradiction:
         return Divergence(step=row.step, **where, found_by="both", problem=row.contradiction)
     if mismatch and any(each.run == mismatch.run and mismatch.event_id in each.ids for each in row.events):
@@ -139,12 +136,8 @@ def _langgraphs_work(
     else:
         ran = f"{reducers} and the edges of {counted(replay.counts['routed'], 'task')}; no node"
         reused = f"the writes of {counted(replay.counts['outputs'], 'task')}"
-    return Mechanism(
-        ran_again=ran,
-        reused=reused,
-        bytes_read=sum(each.size for each in record.checkpoints),
-        seconds=seconds,
-    )
+    size = sum(each.size for each in record.checkpoints)
+    return Mechanism(ran_again=ran, reused=reused, bytes_read=size, seconds=seconds)
 
 
 def _notes(record: Record, execute: bool) -> list[str]:

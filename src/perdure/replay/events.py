@@ -84,9 +84,8 @@ def _of_run(run: int, history: History, sent: Mapping[str, str]) -> Iterator[Eve
                 activity.attempts, activity.worker = about.attempt, about.identity
             else:
                 activity.reply = _json(about.result) if kind == "activity_task_completed" else {}
-                activity.outcome = activity.reply.get("kind") or kind.removeprefix("activity_task_").replace(
-                    "_", " "
-                )
+                ending = kind.removeprefix("activity_task_").replace("_", " ")
+                activity.outcome = activity.reply.get("kind") or ending
 
 
 def _attributes(event: HistoryEvent) -> tuple[str, Any]:

@@ -55,14 +55,8 @@ def _divergence(found: Divergence) -> _Markup:
     }
     diff = [_tag("p", "dim", "Recorded → replayed"), *map(_change, found.diff)] if found.diff else []
     link = _Markup('<a href="#first">Go to the step</a>')
-    return _tag(
-        "section",
-        "card problem",
-        _tag("h2", "", f"Found by {by[found.found_by]}"),
-        _tag("p", "", found.problem),
-        *diff,
-        link,
-    )
+    heading = _tag("h2", "", f"Found by {by[found.found_by]}")
+    return _tag("section", "card problem", heading, _tag("p", "", found.problem), *diff, link)
 
 
 def _mechanism(name: str, what: str, did: Mechanism | None) -> _Markup:
@@ -75,40 +69,25 @@ def _mechanism(name: str, what: str, did: Mechanism | None) -> _Markup:
             "Took": f"{did.seconds:.2f} s",
         }
     pairs = (part for term, fact in facts.items() for part in (_tag("dt", "", term), _tag("dd", "", fact)))
-    return _tag(
-        "section",
-        f"card {name.lower()}",
-        _tag("h2", "", name),
-        _tag("p", "dim", what),
-        _tag("dl", "", *pairs),
-    )
+    heading = _tag("h2", "", name), _tag("p", "dim", what)
+    return _tag("section", f"card {name.lower()}", *heading, _tag("dl", "", *pairs))
 
 
 def _step(step: Step, with_run: bool, is_first_to_differ: bool) -> _Markup:
     changes = [_change(each) for each in step.changes]
     if len(changes) > _SHOWN:
-        changes[_SHOWN:] = [
-            _tag("details", "", _tag("summary", "", f"{len(changes) - _SHOWN} more"), *changes[_SHOWN:])
-        ]
+        summary = _tag("summary", "", f"{len(changes) - _SHOWN} more")
+        changes[_SHOWN:] = [_tag("details", "", summary, *changes[_SHOWN:])]
     within = f"in {path_of(step.namespace)}: " if step.namespace else ""
+    title = _tag("span", "dim", within), _tag("b", "", wording.title(step))
     right = [
-        _tag(
-            "p",
-            "title",
-            _tag("span", "dim", within),
-            _tag("b", "", wording.title(step)),
-            _tag("code", "dim", step.checkpoint or ""),
-        ),
+        _tag("p", "title", *title, _tag("code", "dim", step.checkpoint or "")),
         *(_tag("p", "mark", wording.answer(each, _WIDTH)) for each in step.answers),
         *(_tag("p", "mark", wording.effect(each)) for each in step.effects),
         *changes,
         *([_tag("p", "dim" if step.agree else "differ", step.note)] if step.note else []),
     ]
-    left = (
-        _tag("div", "card temporal", *(_event(each, with_run) for each in step.events))
-        if step.events
-        else _tag("div", "")
-    )
+    left = _tag("div", "card temporal" if step.events else "", *(_event(e, with_run) for e in step.events))
     dot = _tag("span", "dot", str(step.step) if step.agree else f"✗ {step.step}")
     kind = "row" + (" nested" if step.namespace else "") + ("" if step.agree else " bad")
     anchor = _Markup('<span id="first"></span>' if is_first_to_differ else "")
@@ -116,19 +95,15 @@ def _step(step: Step, with_run: bool, is_first_to_differ: bool) -> _Markup:
 
 
 def _event(event: dict[str, Any], with_run: bool) -> _Markup:
-    attempts = event.get("attempts") or 0
+    attempts, is_dim = event.get("attempts") or 0, wording.is_bookkeeping(event)
     return _tag(
         "p",
-        "event dim" if wording.is_bookkeeping(event) else "event",
+        "event dim" if is_dim else "event",
         _tag("code", "ids dim", wording.event_ids(event, with_run)),
         _tag("b" if event["kind"] == "activity" else "mark", "", wording.event_name(event)),
         _tag("span", "", event["outcome"] or ""),
         *([_tag("mark", "", f"attempt {attempts}")] if attempts > 1 else []),
-        *(
-            [_tag("span", "dim", event["worker"])]
-            if event.get("worker") and not wording.is_bookkeeping(event)
-            else []
-        ),
+        *([_tag("span", "dim", event["worker"])] if event.get("worker") and not is_dim else []),
     )
 
 
@@ -139,6 +114,5 @@ def _change(each: Change) -> _Markup:
 
 def _tag(name: str, classes: str, *content: str) -> _Markup:
     inside = "".join(each if isinstance(each, _Markup) else html.escape(printable(each)) for each in content)
-    return _Markup(
-        f'<{name} class="{classes}">{inside}</{name}>' if classes else f"<{name}>{inside}</{name}>"
-    )
+    attribute = f' class="{classes}"' if classes else ""
+    return _Markup(f"<{name}{attribute}>{inside}</{name}>")

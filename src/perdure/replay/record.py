@@ -90,9 +90,7 @@ def read_record(session: Session, thread_id: str) -> Record:
     """Without Temporal's part."""
     thread, checkpoints = threads.get(session, thread_id), records.read(session, thread_id)
     given = request_table.decided(session, thread_id, bodies=True)
-    raised = interrupts.of_thread(
-        session, thread_id
-    )  # before the answers, so that each winner is among those
+    raised = interrupts.of_thread(session, thread_id)  # before the answers, so each winner is among those
     answers = {each.id: each for each in answer_table.of_thread(session, thread_id, encoded=True)}
     return Record(
         thread=thread.id,

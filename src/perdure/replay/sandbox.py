@@ -71,9 +71,8 @@ class RecordedLedger:
         if key is not None:
             return next((each for each in same if each.id == digest(declared.name, key)), None)
         mine = [each for each in same if each.place == scope.place and (scope, each.id) not in self._taken]
-        return next(
-            iter(mine or [each for each in same if each.is_from_file and not each.is_positional]), None
-        )
+        from_file = (each for each in same if each.is_from_file and not each.is_positional)
+        return mine[0] if mine else next(from_file, None)
 
     def callback(self, name: str) -> tuple[Any, str | None] | None:
         came = self._record.callbacks.get(name)

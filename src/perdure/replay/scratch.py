@@ -23,26 +23,18 @@ def restored(thread_id: str, saved: StoredCheckpoint, *, with_writes: bool = Tru
     """Raises `BadValue` if any of it cannot be read."""
 
     def address(id: str) -> RunnableConfig:
-        return {
-            "configurable": {"thread_id": thread_id, "checkpoint_ns": saved.namespace, "checkpoint_id": id}
-        }
+        where = {"thread_id": thread_id, "checkpoint_ns": saved.namespace, "checkpoint_id": id}
+        return {"configurable": where}
 
     try:
-        checkpoint = {
-            **decode(saved.frame),
-            "channel_values": {name: decode(v) for name, v in saved.values.items()},
-        }
-        writes = [
-            (w.task, w.channel, decode(w.value))
-            for w in saved.writes
-            if with_writes and w.channel not in CONTROL
-        ]
+        checkpoint: Any = {**decode(saved.frame)}
+        checkpoint["channel_values"] = {name: decode(value) for name, value in saved.values.items()}
+        outputs = [each for each in saved.writes if with_writes and each.channel not in CONTROL]
+        writes = [(each.task, each.channel, decode(each.value)) for each in outputs]
     except (TypeError, ValueError):
         raise BadValue("its bytes are damaged") from None
     parent = address(saved.parent) if saved.parent else None
-    return CheckpointTuple(
-        address(saved.id), cast(Checkpoint, checkpoint), cast(Any, dict(saved.metadata)), parent, writes
-    )
+    return CheckpointTuple(address(saved.id), checkpoint, cast(Any, dict(saved.metadata)), parent, writes)
 
 
 class ScratchCheckpoints(Checkpoints):
@@ -83,9 +75,8 @@ class ScratchCheckpoints(Checkpoints):
         if saved is None:
             return None
         found = restored(self._thread_id, saved, with_writes=bool(id))
-        made = [
-            (task, c, decode(v)) for task, writes in self.written.get(saved.id, {}).items() for c, v in writes
-        ]
+        outputs = self.written.get(saved.id, {})
+        made = [(task, channel, decode(v)) for task, writes in outputs.items() for channel, v in writes]
         return found._replace(pending_writes=made) if saved.id in self._made else found
 
     async def aget_tuple(self, config: RunnableConfig) -> CheckpointTuple | None:
@@ -154,18 +145,16 @@ class ScratchStore(BaseStore):
         ]
 
     def _reads_real(self, op: Op) -> bool:
-        return not isinstance(op, PutOp) and not (
-            isinstance(op, GetOp) and (op.namespace, op.key) in self._touched
-        )
+        is_own = isinstance(op, GetOp) and (op.namespace, op.key) in self._touched
+        return not (is_own or isinstance(op, PutOp))
 
     def _merged(self, op: Op, real: Any) -> Any:
         own: Any = self._own.batch([op])[0]
         if isinstance(op, PutOp):
             self._touched.add((op.namespace, op.key))
         elif isinstance(op, SearchOp):
-            return [*own, *(item for item in real if (item.namespace, item.key) not in self._touched)][
-                : op.limit
-            ]
+            untouched = (item for item in real if (item.namespace, item.key) not in self._touched)
+            return [*own, *untouched][: op.limit]
         elif isinstance(op, ListNamespacesOp):
             return sorted({*own, *real})[: op.limit]
         return own or real

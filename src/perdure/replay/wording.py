@@ -13,11 +13,9 @@ def verdict(replay: Replay) -> str:
     if replay.divergence:
         return f"The replay diverges at step {label(replay.divergence.namespace, replay.divergence.step)}."
     steps = counted(sum(bool(step.tasks) for step in replay.steps), "step")
-    return (
-        f"The two replays agree on {steps}."
-        if replay.temporal
-        else f"The checkpoints replay as recorded, over {steps}."
-    )
+    if replay.temporal:
+        return f"The two replays agree on {steps}."
+    return f"The checkpoints replay as recorded, over {steps}."
 
 
 def label(namespace: str, step: int) -> str:
@@ -53,11 +51,8 @@ def change(each: Change, width: int) -> tuple[str, str]:
     before, after = (brief(readable(value), width) for value in (each.before, each.after))
     if each.kind == "changed":
         return "~", f"{brief(path, 80)}: {before} → {after}"
-    return (
-        ("-", f"{brief(path, 80)}: {before}")
-        if each.kind == "removed"
-        else ("+", f"{brief(path, 80)}: {after}")
-    )
+    sign, value = ("-", before) if each.kind == "removed" else ("+", after)
+    return sign, f"{brief(path, 80)}: {value}"
 
 
 def answer(each: dict[str, Any], width: int) -> str:
@@ -70,10 +65,6 @@ def effect(each: dict[str, Any]) -> str:
 
 
 def size(count: int) -> str:
-    return (
-        f"{count} B"
-        if count < 1000
-        else f"{count / 1000:.1f} kB"
-        if count < 10**6
-        else f"{count / 10**6:.1f} MB"
-    )
+    if count < 1000:
+        return f"{count} B"
+    return f"{count / 1000:.1f} kB" if count < 10**6 else f"{count / 10**6:.1f} MB"

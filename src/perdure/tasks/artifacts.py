@@ -79,9 +79,8 @@ Artifact.__module__ = "perdure"  # stored state names the class, so it goes by i
 def first_missing(artifacts: ArtifactStore, value: Any) -> str | None:
     """What is wrong, if `value` refers at any depth to an artifact that is gone."""
     if isinstance(value, Artifact):
-        return (
-            None if artifacts.find(value.owner, value.sha256) else value._trouble(artifacts, "It is missing.")
-        )
+        is_there = artifacts.find(value.owner, value.sha256)
+        return None if is_there else value._trouble(artifacts, "It is missing.")
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
         value = [getattr(value, each.name, None) for each in dataclasses.fields(value)]
     elif isinstance(value, BaseModel):

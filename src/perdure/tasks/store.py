@@ -49,9 +49,8 @@ def _trespass(scope: Scope, batch: Sequence[Op]) -> tuple[str, str, str] | None:
             if not isinstance(op, ListNamespacesOp):
                 namespace = op.namespace_prefix if isinstance(op, SearchOp) else op.namespace
                 if not _is_within(namespace, spaces):
-                    action = (
-                        f"{'a write to' if isinstance(op, PutOp) else 'a read of'} {brief(repr(namespace))}"
-                    )
+                    verb = "a write to" if isinstance(op, PutOp) else "a read of"
+                    action = f"{verb} {brief(repr(namespace))}"
                     return agent, action, f"It is not among the Store namespaces of agent {agent!r}."
     return None
 
@@ -61,7 +60,5 @@ def _visible(scope: Scope | None, batch: Sequence[Op], results: list[Any]) -> li
     for spaces in _lists(scope).values():
         for at, op in enumerate(batch):
             if isinstance(op, ListNamespacesOp | SearchOp):
-                results[at] = [
-                    each for each in results[at] if _is_within(getattr(each, "namespace", each), spaces)
-                ]
+                results[at] = [r for r in results[at] if _is_within(getattr(r, "namespace", r), spaces)]
     return results

@@ -23,12 +23,12 @@ def closings(value: Any, tool_reply: Callable[[str], Any], incoming: Any) -> lis
         each.get("tool_call_id") if isinstance(each, dict) else getattr(each, "tool_call_id", None)
         for each in (incoming if isinstance(incoming, list) else [incoming])
     ]
-    known = [(call, tool_reply(call["id"] or "")) for call in open_calls(value) if call["id"] not in answered]
-    return [
-        reply
-        if isinstance(reply, ToolMessage)
-        else ToolMessage(
-            reply, tool_call_id=call["id"], name=call["name"], status="error", id=f"stopped-{call['id']}"
-        )
-        for call, reply in known
-    ]
+    replies = []
+    for call in open_calls(value):
+        if (id := call["id"]) not in answered:
+            if not isinstance(reply := tool_reply(id or ""), ToolMessage):
+                reply = ToolMessage(
+                    reply, tool_call_id=id, name=call["name"], status="error", id=f"stopped-{id}"
+                )
+            replies.append(reply)
+    return replies

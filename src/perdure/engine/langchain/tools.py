@@ -31,14 +31,12 @@ class ProtectedNode(Runnable[Any, Any]):
         self._node, self._declared, self._volatile = node, declared, volatile
 
     def invoke(self, input: Any, config: RunnableConfig | None = None, **kwargs: Any) -> Any:
-        return perform(
-            self._call(input), lambda edits: self._node.invoke(_edited(input, edits), config, **kwargs)
-        )
+        call = self._call(input)
+        return perform(call, lambda edits: self._node.invoke(_edited(input, edits), config, **kwargs))
 
     async def ainvoke(self, input: Any, config: RunnableConfig | None = None, **kwargs: Any) -> Any:
-        return await aperform(
-            self._call(input), lambda edits: self._node.ainvoke(_edited(input, edits), config, **kwargs)
-        )
+        call = self._call(input)
+        return await aperform(call, lambda edits: self._node.ainvoke(_edited(input, edits), config, **kwargs))
 
     def _call(self, input: Any) -> Call:
         return _call(self._declared, {k: v for k, v in _fields(input).items() if k not in self._volatile})

@@ -54,14 +54,10 @@ class UsageHandler(BaseCallbackHandler):
         if (scope := here().scope) is None or not read + written:
             return
         price = _price(scope, answered_by) or _price(scope, asked_for)
-        scope.spend(
-            (), tokens=read + written, cost=(read * price[0] + written * price[1]) / 1e6 if price else 0
-        )
-        if (
-            price is None
-            and scope.attempt.results.meter.is_limited(scope.payers, ["cost"])
-            and here().key is None
-        ):
+        cost = (read * price[0] + written * price[1]) / 1e6 if price else 0
+        scope.spend((), tokens=read + written, cost=cost)
+        is_unpriced = price is None and scope.attempt.results.meter.is_limited(scope.payers, ["cost"])
+        if is_unpriced and here().key is None:
             model = answered_by or asked_for or ""
             raise scope.exit_with(
                 Blocked(f"The budget limits cost, so add the model {model!r} to [prices] in perdure.toml.")

@@ -70,14 +70,15 @@ class _Protection(Table):
     def _protects(self) -> Self:
         if self.at_most_once and self.idempotent:
             raise ValueError("at_most_once and idempotent contradict each other")
-        if not (
-            self.at_most_once
-            or self.idempotent
-            or self.lookup
-            or self.approval
-            or self.key
-            or self.compensate
-        ):
+        protections = (
+            self.at_most_once,
+            self.idempotent,
+            self.lookup,
+            self.approval,
+            self.key,
+            self.compensate,
+        )
+        if not any(protections):
             raise ValueError("set at_most_once, idempotent, lookup, key, approval or compensate")
         return self
 

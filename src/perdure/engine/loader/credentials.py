@@ -16,11 +16,8 @@ def in_config(options: Options, credentials: Mapping[str, str]) -> Options:
 
 def in_context(context: Any, schema: Any, credentials: Mapping[str, str]) -> Any:
     """Only those that the graph's context schema has a field for."""
-    fields = {
-        name
-        for cls in getattr(typing.get_origin(schema) or schema, "__mro__", ())
-        for name in inspect.get_annotations(cls)
-    }
+    classes = getattr(typing.get_origin(schema) or schema, "__mro__", ())
+    fields = {name for cls in classes for name in inspect.get_annotations(cls)}
     lent = {name: value for name, value in credentials.items() if name in fields}
     if not lent:
         return context

@@ -11,7 +11,7 @@ from contextlib import (
     AsyncExitStack,
     asynccontextmanager,
 )
-from typing import Any
+from typing import Any, cast
 
 from langchain_core.runnables import RunnableBinding, RunnableConfig
 from langgraph.checkpoint.base import BaseCheckpointSaver
@@ -179,11 +179,8 @@ class BrokenFactory(Refused):
 
 
 def config_for(thread_id: str, options: Options) -> RunnableConfig:
-    config: Any = {
-        **options.config,
-        "configurable": {**options.config.get("configurable", {}), "thread_id": thread_id},
-    }
-    return config  # type: ignore[no-any-return]
+    configurable = {**options.config.get("configurable", {}), "thread_id": thread_id}
+    return cast(RunnableConfig, {**options.config, "configurable": configurable})
 
 
 def from_target(target: Target, graph: object, build: str | None, *, lend: bool = True) -> ServedGraph:

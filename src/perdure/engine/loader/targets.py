@@ -134,9 +134,8 @@ def _parse(name: str | None, place: str, base: Path, paths: tuple[Path, ...], pr
         raise Refused(f"'{brief(place)}' does not name a graph. TARGET is {_FORMS}.{example}")
     shared: dict[str, Any] = {"attribute": attribute, "import_paths": paths, "project": project}
     if source.endswith(".py") or "/" in source:
-        return Target(
-            name=name or Path(source).stem, file=(base / Path(source).expanduser()).resolve(), **shared
-        )
+        file = (base / Path(source).expanduser()).resolve()
+        return Target(name=name or Path(source).stem, file=file, **shared)
     return Target(name=name or source.rpartition(".")[2], module=source, **shared)
 
 
@@ -187,7 +186,5 @@ def _import_failure(where: str, error: BaseException) -> str:
 
 def _suggestion(module: ModuleType) -> str:
     kinds = {"Pregel", "StateGraph"}
-    graphs = [
-        name for name, value in vars(module).items() if any(c.__name__ in kinds for c in type(value).__mro__)
-    ]
+    graphs = [name for name, v in vars(module).items() if any(c.__name__ in kinds for c in type(v).__mro__)]
     return f" Its graphs are: {', '.join(graphs)}." if graphs else ""

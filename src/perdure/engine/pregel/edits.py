@@ -28,11 +28,8 @@ MESSAGES = "messages"
 
 
 def state_fields(loop: PregelLoop) -> list[str]:
-    return (
-        []
-        if isinstance(loop.stream_keys, str)
-        else [name for name in loop.stream_keys if name in loop.channels]
-    )
+    names = () if isinstance(loop.stream_keys, str) else loop.stream_keys
+    return [name for name in names if name in loop.channels]
 
 
 def value_of(loop: PregelLoop, name: str) -> Any:

@@ -45,11 +45,8 @@ class FitCheck:
         if moves_on:
             return fit
         standing = interrupts.at_checkpoint(session, thread_id, top.checkpoint["id"]).standing.values()
-        is_asking = any(
-            q.version not in (interrupts.STALE, interrupts.TRUSTED, self.new.version)
-            and q.kind is InterruptKind.QUESTION
-            for q in standing
-        )
+        current = (interrupts.STALE, interrupts.TRUSTED, self.new.version)
+        is_asking = any(q.version not in current and q.kind is InterruptKind.QUESTION for q in standing)
         self._check_position(fit, top, is_asking)
         for namespace in rows.namespaces_after(session, thread_id, top.checkpoint["id"]):
             if inner := self._within(namespace):
@@ -70,12 +67,8 @@ class FitCheck:
         for name in (part.partition(":")[0] for part in namespace.split("|") if not part.isdigit()):
             if old is None or new is None:
                 return None
-            old, new = (
-                getattr(
-                    each.nodes.get(renames.to_now(self.history, each.nodes).get(name, name)), "inner", None
-                )
-                for each in (old, new)
-            )
+            nodes = (v.nodes.get(renames.to_now(self.history, v.nodes).get(name, name)) for v in (old, new))
+            old, new = (node.inner if node else None for node in nodes)
         return FitCheck(old, new, self.history) if old and new else None
 
     def _check_position(self, fit: Fit, saved: CheckpointTuple, is_asking: bool) -> None:
@@ -127,13 +120,8 @@ class FitCheck:
 def awaited(values: Mapping[str, Any], writes: Any) -> list[str]:
     """The nodes that a checkpoint, or its finished tasks' `writes`, has work for."""
     pairs = _by_channel(values, writes)
-    sent = [
-        each
-        for channel, value in pairs
-        if channel == SENDS
-        for each in (value if isinstance(value, list) else [value])
-    ]
-    names = [each.node for each in sent if isinstance(each, Send)]
+    sends = [value if isinstance(value, list) else [value] for channel, value in pairs if channel == SENDS]
+    names = [each.node for sent in sends for each in sent if isinstance(each, Send)]
     names += [channel.removeprefix(BRANCH) for channel, _ in pairs if channel.startswith(BRANCH)]
     names += [channel.rpartition(":")[2] for channel, value in pairs if _is_begun_join(channel, value)]
     return list(dict.fromkeys(names))

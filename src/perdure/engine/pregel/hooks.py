@@ -73,12 +73,8 @@ def scratchpad(stock: Any) -> Any:
             if id in resume_map:
                 pad.resume[index : index + 1] = [resume_map[id]]
             index += 1
-        report = current.get(None)
-        return (
-            _checked(pad, ns, report.saved_answers)
-            if report and report.saved_answers.may_be_outdated
-            else pad
-        )
+        saved = report.saved_answers if (report := current.get(None)) else None
+        return _checked(pad, ns, saved) if saved and saved.may_be_outdated else pad
 
     return make
 

@@ -34,11 +34,8 @@ def shape_of(graph: Graph) -> Shape:
     fields = {name: None if is_model else kind_of_channel(channel) for name, channel in channels.items()}
     # A field with a reducer starts out filled, and a node with a narrower input may fill in the rest.
     required = [name for name in required_fields(schema) if isinstance(channels.get(name), LastValue)]
-    return Shape(
-        fields=fields,
-        required=tuple(required if _is_read_first(graph) else ()),
-        validated=validated or is_model,
-    )
+    required = required if _is_read_first(graph) else []
+    return Shape(fields=fields, required=tuple(required), validated=validated or is_model)
 
 
 def check_input(name: str, graph: Graph, input: Any, context: Any, saved: Mapping[str, Any] | None) -> None:
@@ -93,19 +90,12 @@ def _is_read_first(graph: CompiledStateGraph[Any, Any, Any, Any]) -> bool:
 
 def required_fields(schema: Any) -> list[str]:
     if _is_model(schema):
-        fills_itself = any(
-            v.info.mode != "after" for v in schema.__pydantic_decorators__.model_validators.values()
-        )
-        return (
-            []
-            if fills_itself
-            else [name for name, field in schema.model_fields.items() if field.is_required()]
-        )
+        if any(v.info.mode != "after" for v in schema.__pydantic_decorators__.model_validators.values()):
+            return []  # it may fill them in itself
+        return [name for name, field in schema.model_fields.items() if field.is_required()]
     if dataclasses.is_dataclass(schema):
-        unset = dataclasses.MISSING
-        return [
-            f.name for f in dataclasses.fields(schema) if f.init and f.default is unset is f.default_factory
-        ]
+        unset, fields = dataclasses.MISSING, dataclasses.fields(schema)
+        return [f.name for f in fields if f.init and f.default is unset is f.default_factory]
     return []
 
 

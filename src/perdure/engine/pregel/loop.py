@@ -168,9 +168,8 @@ class Loop:
         root.checkpoint_previous_versions = versions
         changed = {name: version for name, version in versions.items() if before.get(name) != version}
         parent = root.prev_checkpoint_config or {keys.CONF: {"thread_id": self.inputs.attempt.thread.id}}
-        await self.inputs.checkpoints.aput(
-            parent, copy_checkpoint(root.checkpoint), root.checkpoint_metadata, changed
-        )
+        checkpoint = copy_checkpoint(root.checkpoint)
+        await self.inputs.checkpoints.aput(parent, checkpoint, root.checkpoint_metadata, changed)
 
     def require_steps_left(self) -> None:
         if self._root.step > self._root.stop:
@@ -228,9 +227,8 @@ class Loop:
         except BubblingExit:
             pass
         except SystemExit as error:
-            report.error = RuntimeError(f"The node called sys.exit({error.code!r}).").with_traceback(
-                error.__traceback__
-            )
+            failure = RuntimeError(f"The node called sys.exit({error.code!r}).")
+            report.error = failure.with_traceback(error.__traceback__)
         except Exception as error:
             report.error = error
             # A node's own error gets a note from LangGraph. One without is the graph's step_timeout.

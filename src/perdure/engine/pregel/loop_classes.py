@@ -108,9 +108,8 @@ class _Watched(PregelLoop):
     def at_breakpoint(self, names: Collection[str], breakpoints: Collection[str]) -> list[str]:
         names = [self.names_now.get(name, name) for name in names]
         if breakpoints == "*":
-            return sorted(
-                {n for n in names if n in self.nodes and TAG_HIDDEN not in (self.nodes[n].tags or ())}
-            )
+            names = [n for n in names if n in self.nodes and TAG_HIDDEN not in (self.nodes[n].tags or ())]
+            return sorted(set(names))
         return sorted(set(names).intersection(breakpoints))
 
     def pause_here(self, due: Collection[str], answered: Collection[str]) -> Pause | None:
@@ -134,9 +133,8 @@ def _note_call(task: Any, call: Any) -> Callable[[Any], Any]:
     """Number a @task's call now, in the caller's order, and file its place once it has an id."""
     report = current.get()
     caller, name = report.scopes[task.id], getattr(call.func, "__name__", "")
-    place = Place(
-        digest(caller.place, name, caller.next_number(f"task {name}")), caller, is_awaited_by_user=True
-    )
+    number = caller.next_number(f"task {name}")
+    place = Place(digest(caller.place, name, number), caller, is_awaited_by_user=True)
 
     def note(pushed: Any) -> Any:
         if pushed:
@@ -191,9 +189,8 @@ class Nested(_Watched):
             self.adopt_renames(attempt.thread.code.renames)
             self._edits = [e for e in report.edits if e.id not in str(self.checkpoint_metadata.get(_EDITS))]
         elif self._is_ours and self.checkpoint["channel_versions"] and attempt.thread.run.number > written_in:
-            self._amended |= edits.finish_last_step(
-                self, attempt.ledger.tool_reply
-            )  # it keeps a history of its own
+            # It keeps a history of its own.
+            self._amended |= edits.finish_last_step(self, attempt.ledger.tool_reply)
         self.mark_call_site(here().scope, cast(int, first_step))
         return super()._first(input_keys=input_keys, updated_channels=updated_channels)
 

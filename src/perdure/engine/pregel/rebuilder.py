@@ -45,21 +45,15 @@ class Rebuilder:
         """The tasks that today's graph has for this checkpoint, by id."""
         self._checkpoint, self._next_id = saved.checkpoint, next_id
         values = self._checkpoint["channel_values"]
-        carried = (
-            {n: c for n, c in self._carried.items() if n not in values}
-            if self._carried_to == self._checkpoint["id"]
-            else {}
-        )
+        follows = self._carried_to == self._checkpoint["id"]
+        carried = {name: c for name, c in self._carried.items() if follows and name not in values}
         specs = {name: spec for name, spec in self.graph.channels.items() if name not in carried}
         channels, managed = channels_from_checkpoint(
             specs, self._checkpoint, saver=self._saver, config=saved.config
         )
         self._channels, self._carried_to = {**channels, **carried}, None
         step, limit = saved.metadata["step"] + 1, self._config["recursion_limit"]
-        config = cast(
-            RunnableConfig,
-            {**self._config, keys.CONF: {**self._config[keys.CONF], **saved.config[keys.CONF]}},
-        )
+        config: Any = {**self._config, keys.CONF: {**self._config[keys.CONF], **saved.config[keys.CONF]}}
         return _algo.prepare_next_tasks(
             self._checkpoint,
             [],

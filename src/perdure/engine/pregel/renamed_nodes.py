@@ -27,11 +27,8 @@ def adopt(loop: PregelLoop, history: Renames) -> Callable[[], None]:
     sent = {send.node for send in values.get(keys.TASKS, ())}
     for names in renames.since_each(history, real_nodes):
         for old, value in values.items():
-            if (
-                old not in channels
-                and (new := renames.channel(old, names)) in real_channels
-                and new not in values
-            ):
+            new = renames.channel(old, names)
+            if old not in channels and new in real_channels and new not in values:
                 channel = channels[new].from_checkpoint(_renamed(old, value, names))
                 channels[old if channel.is_available() else new] = channel
                 if not channel.is_available():
@@ -39,9 +36,7 @@ def adopt(loop: PregelLoop, history: Renames) -> Callable[[], None]:
         back = {new: old for old, new in names.items()}
         for name, node in real_nodes.items():
             old, triggers = back.get(name, name), [renames.channel(each, back) for each in node.triggers]
-            is_due = old in sent or any(
-                each in channels and channels[each].is_available() for each in triggers
-            )
+            is_due = old in sent or any(channels[t].is_available() for t in triggers if t in channels)
             if is_due and (old, triggers) != (name, node.triggers):
                 nodes[old] = node.copy({"triggers": triggers})
                 for then, now in zip(triggers, node.triggers, strict=True):

@@ -92,10 +92,8 @@ class Scoped(Runnable[Any, Any]):
     @contextmanager
     def _scope(self) -> Iterator[Scope]:
         report, place, attempt = self._report, self._place, self._report.attempt
-        scope = Scope(
-            attempt, place.id, self._node, place.parent, report.exits, report.in_flight, self._task_id
-        )
-        report.scopes[self._task_id] = scope
+        scope = Scope(attempt, place.id, self._node, place.parent, report.exits, report.in_flight)
+        scope.task, report.scopes[self._task_id] = self._task_id, scope
         try:
             with in_context(TaskContext(scope)), _model_handlers(), ExitStack() as clocks:
                 for payer in set(scope.payers).difference(place.parent.payers if place.parent else ()):

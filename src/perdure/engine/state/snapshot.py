@@ -74,9 +74,8 @@ class ReadAhead:
             self._misses += 1
             return
         thread_id, database = attempt.thread.id, attempt.writer.database
-        reading = asyncio.wrap_future(
-            database.begin(lambda: database.read_sync(lambda s: read_snapshot(s, attempt)))
-        )
+        begun = database.begin(lambda: database.read_sync(lambda session: read_snapshot(session, attempt)))
+        reading = asyncio.wrap_future(begun)
         reading.add_done_callback(lambda done: done.cancelled() or done.exception())
         expiry = asyncio.get_running_loop().call_later(KEPT_SECONDS, self.take, thread_id, None)
         self._by_thread[thread_id] = Ahead(attempt.writer.lease.token, work, reading, expiry)

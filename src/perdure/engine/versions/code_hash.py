@@ -59,11 +59,8 @@ class CodeHash:
             within = list(parts.values())
         elif issubclass(cls, ModuleType | type):
             if self._note_file(found.__name__ if issubclass(cls, ModuleType) else found.__module__, home):
-                within = [
-                    each
-                    for each in vars(found).values()
-                    if type(each) is FunctionType and issubclass(cls, type)
-                ]
+                members = vars(found).values() if issubclass(cls, type) else []
+                within = [each for each in members if type(each) is FunctionType]
         elif _is_a_frameworks(found) or (callable(found) and _is_own(cls.__module__, home)):
             within = [cls, *getattr(found, "__dict__", {}).values()]
         for each in within:
@@ -84,23 +81,15 @@ class CodeHash:
         self.names.update(names, function.__code__.co_freevars)
         if "interrupt" in names or "interrupt" in function.__code__.co_freevars:
             lines = {line for code in codes for _, _, line in code.co_lines()}
-            self.questions += [
-                text for line, text in _questions(function.__code__.co_filename) if line in lines
-            ]
+            in_file = _questions(function.__code__.co_filename)
+            self.questions += [text for line, text in in_file if line in lines]
         named = [function.__globals__[name] for name in names if name in function.__globals__]
         if _is_installed(module):  # its file is hashed, and a library's globals may differ between processes
             named = [each for each in named if not _is_plain(each)]
-        members = [
-            vars(each)[name]
-            for each in named
-            if type(each) is ModuleType
-            for name in names
-            if name in vars(each)
-        ]
-        return _package(module), [
-            *self._constants([*closed, *named, *(function.__defaults__ or ())]),
-            *members,
-        ]
+        modules = [vars(each) for each in named if type(each) is ModuleType]
+        members = [each[name] for each in modules for name in names if name in each]
+        others = self._constants([*closed, *named, *(function.__defaults__ or ())])
+        return _package(module), [*others, *members]
 
     def _constants(self, values: Any) -> list[Any]:
         """Hashes those that are plain, and returns the others."""

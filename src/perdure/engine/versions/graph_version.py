@@ -28,9 +28,8 @@ def version_of(graph: Graph, build: str = "", within: tuple[Graph, ...] = ()) ->
             questions=code_hash.questions,
             inner=None if inner is None else version_of(inner, "", (*within, graph)),
         )
-    return GraphVersion(
-        nodes=nodes, fields=_fields(builder) if builder else {}, code=code.hexdigest(), build=build
-    )
+    fields = _fields(builder) if builder else {}
+    return GraphVersion(nodes=nodes, fields=fields, code=code.hexdigest(), build=build)
 
 
 def _next(builder: StateGraph, name: str) -> list[str] | None:  # type: ignore[type-arg]

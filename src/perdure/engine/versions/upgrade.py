@@ -41,13 +41,11 @@ def adopt(
                 raise Blocked(fit.breaks[0], REMEDY)
             detail = " ".join([f"From version {old.version} to {new.version}.", *fit.skips])
             if thread.code.version:
-                journal.note(
-                    session, thread.id, "upgraded", new.version, detail, once=old.version + new.version
-                )
+                once = old.version + new.version
+                journal.note(session, thread.id, "upgraded", new.version, detail, once=once)
         versions.save(session, new)
-        threads.save_code(
-            session, thread.id, GraphCode(new.version, source or thread.code.source, thread.code.renames)
-        )
+        code = GraphCode(new.version, source or thread.code.source, thread.code.renames)
+        threads.save_code(session, thread.id, code)
     if thread.lifecycle.blocker:
         transitions.apply(session, thread.execution, Trigger.UNBLOCKED)
 
@@ -86,10 +84,8 @@ class Upgrade:
             changes_graph = old is not None and not old.is_the_same_graph(self.new)
             if old is None or saved is None or not (changes_graph or thread.lifecycle.blocker):
                 return self._finding("unchanged", "It is on this version already.")
-            history = [
-                *thread.code.renames,
-                *([dict(migration.rename_nodes)] if migration.rename_nodes else []),
-            ]
+            renamed = [dict(migration.rename_nodes)] if migration.rename_nodes else []
+            history = [*thread.code.renames, *renamed]
             after = self._transformed(old, saved, migration) if changes_graph else saved
             fit = self._fit(old, after, history)
             if fit.breaks:
@@ -105,15 +101,13 @@ class Upgrade:
         old = self.database.read_sync(lambda session: versions.load(session, self.thread.code.version))
         if old is None and not self.thread.info.forked_at:
             return None, None
-        return old or self.new, Checkpoints(self.database).get_tuple(
-            {"configurable": {"thread_id": self.thread.id}}
-        )
+        latest = Checkpoints(self.database).get_tuple({"configurable": {"thread_id": self.thread.id}})
+        return old or self.new, latest
 
     def _fit(self, old: GraphVersion, saved: CheckpointTuple, history: Any) -> Fit:
         fitting, moves_on = FitCheck(old, self.new, history), run_of(saved) < self.thread.run.number
-        return self.database.read_sync(
-            lambda session: fitting.of_thread(session, Checkpoints(self.database), saved, moves_on=moves_on)
-        )
+        saver = Checkpoints(self.database)
+        return self.database.read_sync(lambda s: fitting.of_thread(s, saver, saved, moves_on=moves_on))
 
     def _transformed(
         self, old: GraphVersion, saved: CheckpointTuple, migration: Migration
@@ -142,9 +136,8 @@ class Upgrade:
             return result
 
         saver = Checkpoints(self.database)
-        return saved._replace(
-            checkpoint=rewritten(self.graph, saver, saved, old.fields, self.new.fields, checked)
-        )
+        checkpoint = rewritten(self.graph, saver, saved, old.fields, self.new.fields, checked)
+        return saved._replace(checkpoint=checkpoint)
 
     def _commit(
         self,
@@ -178,9 +171,8 @@ class Upgrade:
                 stamp = interrupts.TRUSTED if migration.answers == "keep" else interrupts.STALE
                 interrupts.stamp(session, thread.id, at, stamp)
             versions.save(session, self.new)
-            threads.save_code(
-                session, thread.id, GraphCode(self.new.version, self.source or now.code.source, history)
-            )
+            code = GraphCode(self.new.version, self.source or now.code.source, history)
+            threads.save_code(session, thread.id, code)
             if after is not saved or migration.rename_nodes:
                 threads.set_replay_floor(session, thread.id, at)
             journal.note(session, thread.id, "migrated", at, f"{migration.name}. {detail}", by=by, once=once)
@@ -204,7 +196,5 @@ def _difference(saved: CheckpointTuple, after: CheckpointTuple, migration: Migra
         "Sets": [name for name in now if before.get(name) != now[name]],
         "Removes": [name for name in before if name not in now],
     }
-    return (
-        " ".join(f"{verb} {', '.join(names)}." for verb, names in parts.items() if names)
-        or "The state stays as it is."
-    )
+    text = " ".join(f"{verb} {', '.join(names)}." for verb, names in parts.items() if names)
+    return text or "The state stays as it is."
