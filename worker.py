@@ -110,7 +110,7 @@ def _activities(
     observe: Observer,
     crash: CrashHook | None,
 ) -> dict[str, list[Any]]:
-    """By task queue. The plain one takes starts from stock clients, and the retention Schedule."""
+    """Return the activities by task queue. The plain one takes stock clients' starts, and retention."""
     settings, database, loop = backend.settings, backend.database, asyncio.get_running_loop()
     books, stop_poller = Bookkeeping(database, settings, latest), StopPoller(database)
 
@@ -132,7 +132,7 @@ def _activities(
 
 
 def _deployment(settings: Settings) -> WorkerDeploymentConfig | None:
-    """A thread stays on the build that began its turn."""
+    """Configure Temporal's worker versioning, so that a thread stays on the build that began its run."""
     if settings.deployment is None:
         return None
     if settings.build_id is None or "." in settings.deployment:
@@ -146,7 +146,7 @@ def _deployment(settings: Settings) -> WorkerDeploymentConfig | None:
 
 
 async def _wake_blocked(backend: Backend, graphs: Sequence[ServedGraph]) -> None:
-    """This worker may be the rollback that they are waiting for."""
+    """Wake threads that another version blocked. This worker may be the rollback that they wait for."""
     for graph in graphs:
         find = functools.partial(
             threads.blocked_by_other_version,
@@ -159,7 +159,7 @@ async def _wake_blocked(backend: Backend, graphs: Sequence[ServedGraph]) -> None
 
 
 async def _await_idle(client: Client, thread_ids: Collection[str]) -> None:
-    """Wait a moment for these workflows to come to rest.
+    """Wait a moment for these workflows to have no task pending.
 
     The database says "waiting" just before the workflow's last task. If the worker stopped polling then,
     Temporal could hand that task to the cancelled poll, and the next answer would wait for its timeout.

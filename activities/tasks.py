@@ -33,7 +33,7 @@ class GraphTasks:
 
     @activity.defn(dynamic=True)
     async def advance(self, arguments: Sequence[RawValue]) -> Outcome:
-        """Dynamic, because the activity's type is the node's name."""
+        """Run a step's tasks, or plan them. It is dynamic, because the activity's type is the node's name."""
         request = activity.payload_converter().from_payload(arguments[0].payload, Advance)
         info = activity.info()
         lead = clock_lead()
@@ -65,7 +65,7 @@ class GraphTasks:
 
 
 def clock_lead() -> float:
-    """As an activity starts: how far Temporal's clock is ahead of ours, as it is when a test skips time."""
+    """Return how far Temporal's clock is ahead of ours as an activity starts, as when a test skips time."""
     return max(0.0, activity.info().started_time.timestamp() - time.time())
 
 
@@ -74,7 +74,7 @@ def _has_waited(info: activity.Info) -> bool:
 
 
 async def _was_cancelled_in_the_queue(info: activity.Info) -> bool:
-    """While no worker was up, the workflow could not act on a cancel. Its node must not start meanwhile."""
+    """Whether a cancel came while no worker was up to act on it. If so, the node must not start."""
     if not _has_waited(info) or info.workflow_id is None:
         return False
     with suppress(RPCError):
@@ -85,7 +85,7 @@ async def _was_cancelled_in_the_queue(info: activity.Info) -> bool:
 
 
 class _OnGraphLoop:
-    """`Stepper.advance`, running on the other loop."""
+    """One call of `Stepper.advance`, running on the graphs' event loop and awaited from this one."""
 
     def __init__(self, advancing: _Advancing, loop: asyncio.AbstractEventLoop) -> None:
         self._here, self._there = asyncio.get_running_loop(), loop
@@ -93,7 +93,7 @@ class _OnGraphLoop:
         loop.call_soon_threadsafe(self._start, advancing)
 
     async def cancel(self, patience: float) -> None:
-        """Waits, so that what had finished is saved before another attempt can begin."""
+        """Cancel it and wait, so that what had finished is saved before another attempt can begin."""
         self._there.call_soon_threadsafe(lambda: self._task.cancel())
         await asyncio.wait([self.outcome], timeout=patience)
         if not self.outcome.cancel() and not self.outcome.cancelled():

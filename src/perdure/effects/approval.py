@@ -1,4 +1,4 @@
-"""Just before a guarded effect: is there a grant for exactly this call, and does it still hold?"""
+"""Checking, just before a guarded effect, that a grant for exactly this call is there and still holds."""
 
 import dataclasses
 import time
@@ -25,19 +25,23 @@ Revise = Callable[[dict[str, Any]], dict[str, Any]]
 
 @dataclass(frozen=True)
 class Grant:
+    """An approval that allows one call, with the approver's edits."""
+
     id: str
     edits: dict[str, Any]
     expires_at: float
 
 
 class RejectedCall(Rejected):
+    """A rejection that names its decision, which a retry of the thread voids."""
+
     decision_id: str
 
 
 def require_grant(
     attempt: AttemptInfo, declared: Declaration, intent: Intent, arguments: dict[str, Any], revise: Revise
 ) -> Grant:
-    """Raises `Hold` to ask for one, or `Rejected`."""
+    """Return the grant for this call. Raises `AwaitAnswer` to seek one, or `Rejected`."""
     assert declared.approval is not None
     thread_id, scope = attempt.thread.id, digest(intent.place, intent.id, intent.fingerprint)
     attempt.results.approval_scopes.add(scope)
@@ -75,7 +79,7 @@ def require_grant(
 def _check(
     attempt: AttemptInfo, declared: Declaration, decision: Decision, arguments: dict[str, Any], revise: Revise
 ) -> Grant | str:
-    """The grant, or why it no longer holds."""
+    """Return the grant that a decision gives, or why it no longer holds."""
     try:
         edits = revise(decision.edits)
         if declared.business_key({**arguments, **edits}) != declared.business_key(arguments):

@@ -48,7 +48,7 @@ _STEPS = ThreadPoolExecutor(256, "perdure-effect")
 
 @dataclass(frozen=True)
 class SendPermit:
-    """Leave to call the user's function, once."""
+    """Proof that the intent is committed. It allows one call of the user's function."""
 
     key: str
     number: int
@@ -57,6 +57,8 @@ class SendPermit:
 
 
 class Call:
+    """The protocol of one call of an effect. Its methods block."""
+
     def __init__(
         self, declared: Declaration, scope: Scope, arguments: dict[str, Any], revise: Revise
     ) -> None:
@@ -74,6 +76,7 @@ class Call:
 
     @contextmanager
     def under_way(self) -> Iterator[None]:
+        """Surround the whole call: refuse it if the task is over, and mark the task with how it ends."""
         scope = self._scope
         if exit := scope.exit or self._attempt.results.ended:
             raise scope.exit_with(exit)
@@ -95,7 +98,7 @@ class Call:
 
     @contextmanager
     def counted(self) -> Iterator[None]:
-        """The task does not end, and a stopping worker does not cancel it, during this block."""
+        """Keep the task from ending, and a stopping worker from cancelling it, during the block."""
         mark, counts = object(), (self._scope.in_flight, self._attempt.results.in_flight)
         for each in counts:
             each.add(mark)
@@ -106,6 +109,7 @@ class Call:
                 each.discard(mark)
 
     def next(self) -> Done | SendPermit:
+        """Return the outcome of an earlier send, or else commit an intent and permit a new send."""
         attempt, declared = self._attempt, self._declared
         if done := attempt.ledger.recorded(declared, self._scope, self._arguments, self._fingerprint):
             return done
@@ -125,13 +129,13 @@ class Call:
                 return send
 
     def last_check(self, send: SendPermit) -> None:
-        """A freeze or a blocked loop can come between the intent and the send."""
+        """Check the lease again: a freeze or a blocked loop can come between the intent and the send."""
         if time.monotonic() - send.checked_at > FRESH_SECONDS:
             self._attempt.writer.flush()
 
     @contextmanager
     def sending(self, send: SendPermit) -> Iterator[None]:
-        """Around the user's function. A business key is the user's data, so the span has the effect's id."""
+        """Give the user's function its key and a span. The span has the effect's id: a key is user data."""
         name = self._declared.name
         named = {"thread_id": self._attempt.thread.id, "effect": name, "effect_id": self._intent.id}
         with span(f"effect {name}", **named, attempt=send.number) as traced:
@@ -143,6 +147,7 @@ class Call:
                 raise
 
     def succeeded(self, send: SendPermit, value: Any) -> None:
+        """Commit the receipt. If the lease is lost, keep it for the next attempt to adopt."""
         attempt, effect_id = self._attempt, self._intent.id
         attempt.reach(Point.AFTER_CALL, self._declared.name)
         try:
@@ -170,7 +175,7 @@ class Call:
         attempt.reach(Point.AFTER_RECEIPT, self._declared.name)
 
     def raised(self, send: SendPermit, error: BaseException) -> bool:
-        """Whether the effect is known not to have happened."""
+        """Record that a send raised, and return whether the effect is known not to have happened."""
         attempt, effect_id = self._attempt, self._intent.id
         cause = brief(f"{type(error).__name__}: {error}".removesuffix(": "))
         # LangGraph runs a node again after an interrupt, so what comes before one must be repeatable.
@@ -186,6 +191,7 @@ class Call:
         self._scope.exit_with(Backoff(0, why))
 
     def _look(self, session: Session) -> EffectRecord | None:
+        """Read the effect record, first marking it in doubt if its sender has lost the lease."""
         effect_id = self._intent.id
         record = ledger.find(session, effect_id)
         if record is None:
@@ -197,7 +203,7 @@ class Call:
         return ledger.find(session, effect_id)
 
     def _earlier_outcome(self, record: EffectRecord) -> Done | None:
-        """None if the effect may be sent."""
+        """Return what an earlier send came to, or None if the effect may be sent."""
         if record.compensated_at is not None:
             raise NotDone(
                 f"{record.name} was done under the key {record.key!r}, and then undone. Use a new key."
@@ -226,13 +232,14 @@ class Call:
             ) from None
 
     def _begin(self, seen: EffectRecord | None, grant: Grant | None) -> SendPermit | None:
+        """Commit the intent. Return None if the record has changed since `seen`, or the grant expired."""
         attempt, intent, nonce = self._attempt, self._intent, uuid.uuid4().hex
         edits = grant.edits if grant else {}
         if attempt.results.ended:
             raise attempt.results.ended
         attempt.reach(Point.BEFORE_INTENT, intent.name)
 
-        # A budget counts an effect once, however often it is sent. It never stands in the way of an undoing.
+        # A budget counts an effect once, however often it is sent. It never stops a compensation.
         payers = self._scope.payers if not (seen and seen.sends) and not self._scope.compensates else []
 
         def begin(session: Session) -> bool:
@@ -259,7 +266,7 @@ class Call:
 
 
 def perform(call: Call, function: Callable[[dict[str, Any]], Any]) -> Any:
-    """`function` takes the approver's edits, and makes the real call."""
+    """Make a sync effect's call once. `function` takes the approver's edits, and calls the user's code."""
     with call.under_way():
         while isinstance(step := call.next(), SendPermit):
             call.last_check(step)
@@ -276,6 +283,7 @@ def perform(call: Call, function: Callable[[dict[str, Any]], Any]) -> Any:
 
 
 async def aperform(call: Call, function: Callable[[dict[str, Any]], Awaitable[Any]]) -> Any:
+    """Make an async effect's call once. If it is cancelled part-way, its task exits for a lookup."""
     with call.under_way():
         while isinstance(step := await _next(call), SendPermit):
             call.last_check(step)
@@ -298,6 +306,7 @@ async def aperform(call: Call, function: Callable[[dict[str, Any]], Awaitable[An
 
 
 async def _next(call: Call) -> Done | SendPermit:
+    """Await `call.next`. If cancelled meanwhile, record a permit that it still gives as not sent."""
     pending = _step(call, call.next)
     try:
         return await _outcome(call, pending)

@@ -1,4 +1,4 @@
-"""Compensating one effect. The compensation is an effect too, with a key and a ledger entry of its own."""
+"""Compensating one effect. The compensation is an effect too, with a key and a record of its own."""
 
 import asyncio
 import inspect
@@ -31,7 +31,7 @@ def candidates(session: Session, attempt: AttemptInfo) -> tuple[list[EffectRecor
 
 
 async def run(attempt: AttemptInfo, record: EffectRecord) -> None:
-    """Raises a `Halt` if it must wait or ask, and whatever else the compensation raises."""
+    """Call an effect's compensation. Raises a `TaskExit` if it must wait, and whatever else that raises."""
     declared = registry.find(attempt, record)
     assert declared is not None and declared.compensate is not None and record.receipt is not None
     function = declared.compensate
@@ -55,7 +55,7 @@ async def run(attempt: AttemptInfo, record: EffectRecord) -> None:
 
 
 def _as_function(compensate: Any) -> Any:
-    """A partial or a callable object will do too."""
+    """Wrap a compensation in a plain function, so that a partial or a callable object will do too."""
 
     async def compensation(receipt: Any, **arguments: Any) -> Any:
         if inspect.iscoroutinefunction(compensate):
@@ -67,6 +67,7 @@ def _as_function(compensate: Any) -> Any:
 
 
 def _wanted_by(function: Any, given: dict[str, Any]) -> dict[str, Any]:
+    """Return those of the effect's arguments that `function` takes after the receipt."""
     first, *rest = inspect.signature(function).parameters.values()
     takes_all = any(each.kind is each.VAR_KEYWORD for each in rest)
     names = given.keys() - {first.name, "receipt"} if takes_all else {each.name for each in rest}

@@ -78,6 +78,9 @@ def effect(
             effect's arguments, by name.
         name: Its name in the ledger, and a part of its key. By default, the function's.
         ignore: Arguments to leave out of the record and the fingerprint, such as a client.
+
+    Raises:
+        Refused: The function is a generator or no plain function, or an option does not fit it.
     """
 
     def decorate(function: Any) -> Any:
@@ -106,10 +109,13 @@ def effect(
 
 
 def idempotency_key(label: str | None = None) -> str:
-    """A key that is the same on every run of this effect or, outside one, of this node or tool call.
+    """Return a key that is the same whenever this effect, or else this node or tool call, runs again.
 
-    A `label` gives another key, for a second request from the same place. Outside Perdure, and outside an
-    effect, each key is random.
+    Pass it to a service that drops repeated requests. Outside Perdure it is random, unless an effect has a
+    business key.
+
+    Args:
+        label: Gives another key, for a second request from the same place.
     """
     context = here()
     if context.key is not None:
@@ -122,6 +128,7 @@ def idempotency_key(label: str | None = None) -> str:
 
 
 def _wrap(function: Any, declared: Declaration, ignore: Collection[str]) -> Any:
+    """Return a function like `function`, which goes through the ledger when it is called in a task."""
     signature = inspect.signature(function)
     if unknown := [name for name in ignore if name not in signature.parameters]:
         raise Refused(
@@ -148,6 +155,7 @@ def _wrap(function: Any, declared: Declaration, ignore: Collection[str]) -> Any:
 
 
 def _outside(declared: Declaration, bound: "_Bound") -> AbstractContextManager[None]:
+    """Give a key to an effect that is called outside Perdure, unless it needs an approval."""
     if declared.approval:
         raise Refused(f"Effect {declared.name!r} needs an approval, so it runs only under Perdure.")
     key = declared.business_key(bound.recorded) or uuid.uuid4().hex
@@ -155,7 +163,7 @@ def _outside(declared: Declaration, bound: "_Bound") -> AbstractContextManager[N
 
 
 class _Bound:
-    """The function with one call's arguments."""
+    """An effect's function with one call's arguments."""
 
     def __init__(self, function: Any, bound: inspect.BoundArguments, ignore: Collection[str]) -> None:
         bound.apply_defaults()
@@ -182,7 +190,7 @@ class _Bound:
 
 
 def conform(value: Any, hint: Any, original: Any) -> Any:
-    """An edited value as the argument's declared type or, failing that, as the type that it had."""
+    """Convert an edited value to the argument's declared type or, failing that, to the type that it had."""
     return TypeAdapter(hint or (Any if original is None else type(original))).validate_python(value)
 
 

@@ -1,7 +1,7 @@
-"""Which ledger entry a call is: a new one, or one that an earlier run of its task made.
+"""Matching a call to its effect record: a new one, or one that an earlier run of its task made.
 
 Concurrent calls can arrive in another order each time, so a call is matched by its arguments, and numbered
-only when it is new. Equal calls match equal entries one by one, and so keep separate keys.
+only when it is new. Equal calls match equal records one by one, and so keep separate keys.
 """
 
 import time
@@ -23,6 +23,8 @@ from perdure.threads import answers
 
 @dataclass(frozen=True)
 class Matcher:
+    """Finds the key of one call. Its methods block."""
+
     declared: Declaration
     scope: Scope
     arguments: dict[str, Any]
@@ -30,7 +32,7 @@ class Matcher:
     tool_call: str | None
 
     def match(self) -> Intent | Done:
-        """`Done` if a person has ruled that an earlier, different call stands for this one."""
+        """Return the call's intent, or `Done` if a person has said that a different call stands for it."""
         if (key := self.declared.business_key(self.arguments)) is not None:
             return self._intent(digest(self.declared.name, key), key, None)
         scope, name = self.scope, self.declared.name
@@ -67,7 +69,7 @@ class Matcher:
                     return answer
 
     def resolve_business_conflict(self, other: EffectRecord) -> Done:
-        """The key has been used with other arguments, here or in another thread."""
+        """Apply a person's answer on a key that any thread has used with other arguments, or seek one."""
         self.scope.attempt.writer.write(ledger.use, self.scope.attempt.thread.id, other.id, self.scope.tasks)
         answer = self._answer(other)
         if answer is None:
@@ -77,7 +79,7 @@ class Matcher:
         return answer
 
     def _inherit(self) -> list[EffectRecord]:
-        """In a fork that reuses receipts: the source's entry for this call, which now becomes this task's."""
+        """Take over the source's record of this call, in a fork that reuses receipts."""
         scope, name = self.scope, self.declared.name
         call = scope.place, scope.counts[f"effect {name}"], scope.node, scope.tasks
         writer, thread_id = scope.attempt.writer, scope.attempt.thread.id
@@ -90,7 +92,7 @@ class Matcher:
         self.scope.lock.notify_all()
 
     def _answer(self, other: EffectRecord) -> Done | bool | None:
-        """None if nobody has ruled on the conflict, and False if it was ruled not done."""
+        """Return a person's answer to the conflict: None if there is none, and False for "not done"."""
         attempt, id = self.scope.attempt, self._interrupt_id(other)
         given = attempt.writer.write(answers.winning_value, attempt.thread.id, id)
         if given is None or not given["done"]:

@@ -1,4 +1,4 @@
-"""An intent with no receipt: finding out what happened, before anything is sent again."""
+"""Finding out what happened to an intent that has no receipt, before anything is sent again."""
 
 import dataclasses
 from contextlib import suppress
@@ -20,7 +20,7 @@ LOOKUP_SECONDS = 60
 
 
 def look_up(attempt: AttemptInfo, declared: Declaration, record: EffectRecord) -> Done | None:
-    """None means that it is safe to send again. Raises a `Halt` while neither is known."""
+    """Return `Done` if the effect happened, or None if a send is safe. Raises a `TaskExit` until then."""
     assert record.doubted_at is not None
     # Measured before the lookup: only one that begins after the settle window can prove absence.
     waited = attempt.clock() - record.doubted_at
@@ -75,7 +75,7 @@ def look_up(attempt: AttemptInfo, declared: Declaration, record: EffectRecord) -
 
 
 def look_up_all(attempt: AttemptInfo) -> Backoff | None:
-    """Blocks. Returns the wait after which to call it again, if a lookup could still tell more."""
+    """Look up a stopping thread's open effects, sending none. Return a backoff if more could be learnt."""
 
     def doubt(session: Session) -> list[EffectRecord]:
         for record in ledger.sent_by(session, attempt.thread.id, Phase.SENT):
@@ -110,6 +110,7 @@ def _backoff(errors: int) -> float:
 
 
 def _block(record: EffectRecord, why: str) -> AwaitAnswer:
+    """Return the exit that blocks the thread until a person says whether the effect happened."""
     text = f"Whether {record.name} happened is not known. {(record.note or '').rstrip('.')}. {why}"
     value = {
         "effect": record.id,

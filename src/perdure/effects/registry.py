@@ -1,4 +1,4 @@
-"""Finding an effect's declaration from its ledger entry, when no node is there to call it."""
+"""Finding an effect's declaration from its record, when no node is there to call it."""
 
 import importlib
 from contextlib import suppress
@@ -15,6 +15,7 @@ def register(declared: Declaration) -> None:
 
 
 def find(attempt: AttemptInfo, record: EffectRecord) -> Declaration | None:
+    """Return a record's declaration: from perdure.toml, from its module, or else its only namesake."""
     if record.origin is None:
         node = record.name
         for step in attempt.thread.code.renames:

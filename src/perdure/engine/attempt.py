@@ -1,4 +1,4 @@
-"""Claiming a thread for one activity attempt, and watching over its visit until it ends or must stop."""
+"""Claiming a thread for one attempt, and watching over its step until that ends or must stop."""
 
 import asyncio
 import functools
@@ -35,7 +35,7 @@ from perdure.threads.authorizer import AuthorizerCaller
 logger = logging.getLogger("perdure")
 
 LOOK_SECONDS = 0.2
-"""How often a running visit looks whether it must stop."""
+"""How often a running step looks whether it must stop."""
 SPARE_SECONDS = 60
 """How long a pause or a cancel waits for an effect that is under way."""
 
@@ -47,7 +47,7 @@ class UnknownThread(PerdureError):
 
 
 class StopPoller:
-    """Which threads have been told to stop. One query serves all of a worker's visits.
+    """Knows which threads have been told to stop. One query serves all of a worker's attempts.
 
     Temporal could cancel the activities, but only in reply to a heartbeat, and each of those is a write.
     """
@@ -95,7 +95,7 @@ class Stepper:
         clock_lead: float,
         may_burst: Callable[[], bool],
     ) -> Outcome:
-        """`clock_lead` is how far Temporal's clock is ahead of ours, as it is when a test skips time."""
+        """Claim the lease, run the step, and return its outcome. `clock_lead` is that of Temporal's clock."""
         work, execution, settings = request.work, request.execution, self.settings
         slot = WHOLE if work is None or work.whole else work.share
         lease = Lease(execution.thread, slot, Token(execution.number, request.sequence, attempt_number))
@@ -156,7 +156,7 @@ class Stepper:
             )
 
     def _apply_limits(self, session: Session, thread: ThreadRecord, clock_lead: float) -> None:
-        """Those of perdure.toml, where the thread has none of its own."""
+        """Give the thread the budgets and the deadline of perdure.toml, where it has none of its own."""
         rules = self.graph.rules
         if thread.lifecycle.stopping:
             results.drop(session, thread.id, "error")  # of a task that failed as it was being stopped
@@ -178,6 +178,7 @@ class Stepper:
             timers.miss_deadline(session, thread, deadline)
 
     async def _watch(self, step: Step) -> Outcome:
+        """Run the step, and stop it if the thread must stop or the activity is cancelled."""
         attempt, running = step.attempt, asyncio.ensure_future(run_step(step))
         try:
             while not (await asyncio.wait([running], timeout=LOOK_SECONDS))[0]:
@@ -196,6 +197,7 @@ class Stepper:
         return HALTED
 
     async def _must_stop(self, attempt: AttemptInfo) -> bool:
+        """Whether the thread has been told to stop, or its running tasks have spent a budget of seconds."""
         meter = attempt.results.meter
         if not attempt.thread.lifecycle.stopping and await self.stop_poller.is_stopping(attempt.thread.id):
             return True
@@ -207,7 +209,7 @@ class Stepper:
 async def _stop(
     running: "asyncio.Future[Outcome]", attempt: AttemptInfo, why: Abort, patience: float
 ) -> None:
-    """Effects under way are given time to finish: one that is cut short has an unknown outcome."""
+    """Cancel a step, after giving its effects time to finish: one that is cut short is left in doubt."""
     attempt.results.ended = attempt.results.ended or why
     with suppress(TimeoutError):
         await asyncio.wait_for(drain(attempt.results.in_flight), patience)

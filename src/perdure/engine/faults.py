@@ -1,4 +1,4 @@
-"""Telling a passing fault, which is worth another attempt, from a bug, which is not."""
+"""Telling a passing fault, which is worth another attempt, from a bug, and putting a failure into words."""
 
 import errno
 import socket
@@ -43,6 +43,8 @@ _BUGS = (ArithmeticError, AssertionError, AttributeError, LookupError, NameError
 
 @dataclass(frozen=True)
 class Fault:
+    """An error that may pass, and how long the service asked us to wait."""
+
     retry_after: float = 0
 
     def delay(self, earlier_faults: int) -> float:
@@ -51,7 +53,7 @@ class Fault:
 
 
 def passing_fault(error: BaseException, governed: Collection[BaseException] = ()) -> Fault | None:
-    """None for a bug, and for an error in `governed`: the user's own policy has had its say on those."""
+    """Return the fault behind `error`. None for a bug, or if the user's own policy has `governed` it."""
     chain = list(causes(error))
     if any(isinstance(each, _FINAL) or any(each is seen for seen in governed) for each in chain):
         return None
@@ -70,7 +72,7 @@ def passing_fault(error: BaseException, governed: Collection[BaseException] = ()
 
 
 def causes(error: BaseException | None) -> Iterator[BaseException]:
-    """The error, then what it was raised `from`. One that merely arose while handling it is its own."""
+    """Yield the error, then what it was raised `from`. One that merely arose in handling it is left out."""
     for _ in range(20):
         if error is None:
             return
@@ -113,7 +115,7 @@ def _retry_after(error: BaseException) -> float:
 
 
 def explain(node: str | None, error: Exception, attempts: int) -> tuple[str, str]:
-    """The failure in one line, and in full."""
+    """Describe a failure in one line, and in full."""
     if isinstance(error, BadValue | Expired | Refused | Rejected) and not error.__cause__:
         reason = f"At node {node!r}: {error}" if node else str(error)
         return reason, reason
@@ -123,7 +125,7 @@ def explain(node: str | None, error: Exception, attempts: int) -> tuple[str, str
 
 
 def _traceback(error: Exception) -> str:
-    """Without the frames of Perdure and LangGraph that lead up to the user's own code."""
+    """Format a traceback without the frames of Perdure and LangGraph that lead up to the user's code."""
     frames = error.__traceback__
     while (
         frames and frames.tb_next and frames.tb_frame.f_globals.get("__name__", "").startswith(_NOT_THE_USERS)

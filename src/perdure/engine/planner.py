@@ -1,4 +1,7 @@
-"""Sharing out a step's tasks among activities."""
+"""Planning a step: sharing its tasks among activities, or in burst mode going on to run them here.
+
+A burst goes on only where the workflow would do nothing but schedule one more activity.
+"""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -20,7 +23,7 @@ is stretched until setting up its activity is this share of it, but at most by t
 
 
 def plan(loop: Loop, *, together: bool) -> Outcome:
-    """The work that is left in this step. Activities are named for their node."""
+    """Return the work that is left in this step. Activities are named for their node."""
     due, limit = loop.due, loop.max_concurrency
     # Shared activities could not hold a limit between them, so a wide step with one stays whole.
     shares = 1 if together or (limit and len(due) > MAX_WIDTH) else min(len(due), MAX_WIDTH)
@@ -49,7 +52,7 @@ class Pace:
 
 
 class Burst:
-    """One activity's permit. With no `pace` it permits nothing, which is step mode."""
+    """Decides whether one activity may take up another step. With no `pace` it never may: step mode."""
 
     def __init__(self, pace: Pace | None, thread_id: str, is_allowed: Callable[[], bool]) -> None:
         self._pace, self._thread_id, self._is_allowed = pace, thread_id, is_allowed
@@ -60,19 +63,20 @@ class Burst:
         """The first and the latest."""
 
     def begin(self, session: Session, *, is_plan: bool) -> None:
-        """Call as the lease is claimed. A plan may have set a timer, which the workflow must hear of."""
+        """Take a first reading as the lease is claimed. A plan's new timer must reach the workflow first."""
         self._readings.clear()
         self.watch(session)
         if self._is_open and is_plan and notices.agenda(session, self._thread_id) != Agenda():
             self._is_open = False
 
     def watch(self, session: Session) -> None:
-        """Call as each step is committed. Any new order, such as a pause or a budget, ends the burst."""
+        """Take a reading as a step is committed. Any new request, such as a pause, ends the burst."""
         if self._is_open:
             self._readings[1:] = [threads.stop_and_request_count(session, self._thread_id)]
 
     @contextmanager
     def running(self, node: str | None) -> Iterator[None]:
+        """Time a node. A slow one ends the burst."""
         began = monotonic()
         if self._pace and node and not self._has_run:
             usual = self._pace.seconds
@@ -83,7 +87,7 @@ class Burst:
             self._is_open, self._has_run = self._is_open and is_quick, True
 
     def takes(self, work: Work) -> bool:
-        """A node that is new to this worker may follow another, but never runs under the name of a plan."""
+        """Whether to run `work` here. A node new to this worker may follow another, but never a plan."""
         pace = self._pace
         if pace is None or not self._is_open or monotonic() > self._began + self._seconds:
             return False

@@ -1,4 +1,4 @@
-"""What a worker tells its own process as it works. For showing only: nothing here is stored."""
+"""What a worker reports to its own process as it works. For showing only: nothing here is stored."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -7,6 +7,8 @@ from typing import Any
 
 
 class Happened(StrEnum):
+    """The kinds of progress."""
+
     STARTED = "started"
     FINISHED = "finished"
     STOPPED = "stopped"
@@ -18,6 +20,8 @@ class Happened(StrEnum):
 
 @dataclass(frozen=True)
 class Progress:
+    """One thing that happened to a task."""
+
     thread: str
     what: Happened
     node: str

@@ -41,7 +41,7 @@ class Row:
 
 
 def align(record: Record, timeline: Timeline, events: Sequence[Event]) -> list[Row]:
-    """In the order in which the steps ended, so a subgraph's come before the step that they ran in."""
+    """Return the steps in the order in which they ended: a subgraph's before the step that it ran in."""
     rows, top = [], None
     for saved in timeline.checkpoints:
         rows.append(Row(timeline.get(saved.parent), saved, top))
@@ -54,7 +54,7 @@ def align(record: Record, timeline: Timeline, events: Sequence[Event]) -> list[R
 
 
 def _place_events(rows: list[Row], timeline: Timeline, events: Sequence[Event], floor: str) -> None:
-    """Temporal's activities name the checkpoints that they began and ended at."""
+    """Give each event to its row, by the checkpoints that Temporal's activities began and ended at."""
     at = 0
     for event in events:
         began, ended = event.work.get("checkpoint"), event.reply.get("checkpoint")
@@ -84,14 +84,14 @@ def _place_events(rows: list[Row], timeline: Timeline, events: Sequence[Event], 
 
 
 def _from(rows: list[Row], at: int, checkpoint: str) -> Row:
-    """The row that starts there. It is behind `at` only if the workflow was reset."""
+    """Return the row that starts at `checkpoint`. It is behind `at` only if the workflow was reset."""
     while at and rows[at - 1].saved.id > checkpoint:
         at -= 1
     return rows[at]
 
 
 def _match_answers(record: Record, rows: Sequence[Row]) -> None:
-    """Each value that a task was resumed with must be an answer that won at that step."""
+    """Check that each value that a task was resumed with is an answer that won at that step."""
     won = defaultdict(list)
     for interrupt in record.questions:
         if interrupt.answer is not None:
@@ -105,6 +105,8 @@ def _match_answers(record: Record, rows: Sequence[Row]) -> None:
 
 
 class Describer:
+    """Makes rows into the steps that a replay shows."""
+
     def __init__(self, record: Record, timeline: Timeline) -> None:
         self._timeline = timeline
         self._answers: defaultdict[str, list[dict[str, Any]]] = defaultdict(list)

@@ -50,7 +50,16 @@ async def replay_thread(
 async def replay_export(path: str | os.PathLike[str], graph: Any, *, execute: bool = False) -> Replay:
     """Replay a file from `perdure export` against `graph`. It needs no server and no database.
 
-    With `execute` the nodes run again, which repeats model calls and any undeclared side effect.
+    Args:
+        path: The export file.
+        graph: Today's graph, or its factory. The perdure.toml in this folder applies to it.
+        execute: Run the nodes again. That repeats model calls and any undeclared side effect.
+
+    Returns:
+        The comparison. If `agree` is false, `divergence` has the first step that differs.
+
+    Raises:
+        Refused: The file is unreadable, damaged, or from a newer Perdure.
     """
     return await replay_record(await asyncio.to_thread(read_file, Path(path)), graph, execute)
 
@@ -67,7 +76,7 @@ async def replay_record(record: Record, graph: Any, execute: bool) -> Replay:
 def _as_served(
     name: str, graph: Any, config: Path | None, local: "ServedGraph | None" = None
 ) -> "ServedGraph":
-    """With its perdure.toml: a node that is protected there must not be called for real."""
+    """Give a graph its perdure.toml: a node that is protected there must not be called for real."""
     from perdure.engine.loader.config_file import read_rules
     from perdure.engine.loader.served import ServedGraph
 

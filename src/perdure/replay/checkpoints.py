@@ -1,4 +1,4 @@
-"""LangGraph's replay: making each checkpoint again from its parent, and holding it against the record."""
+"""LangGraph's replay: making each checkpoint again from its parent, and comparing it with the record."""
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -37,6 +37,8 @@ _Output = Sequence[tuple[str, bytes]]
 
 @dataclass
 class Differs(Exception):
+    """A step does not replay as it was recorded."""
+
     problem: str
     diff: list[Change] = field(default_factory=list)
     steps_back: int = 0
@@ -44,13 +46,15 @@ class Differs(Exception):
 
 @dataclass(frozen=True)
 class _Line:
+    """One namespace's line of checkpoints."""
+
     rebuilder: Rebuilder
     version: GraphVersion | None
     """As recorded."""
 
 
 class CheckpointReplay:
-    """Each step starts from its recorded parent, so one difference does not spoil those after it."""
+    """Replays steps, each from its recorded parent, so that one difference does not spoil the rest."""
 
     def __init__(self, sandbox: Sandbox, timeline: Timeline, execute: bool) -> None:
         self._sandbox, self._timeline, self._executes = sandbox, timeline, execute
@@ -63,9 +67,9 @@ class CheckpointReplay:
     async def check(
         self, parent: StoredCheckpoint | None, child: StoredCheckpoint | None, top: StoredCheckpoint | None
     ) -> str | None:
-        """The step from `parent` to `child`, within the top graph's step from `top`. Raises `Differs`.
+        """Replay the step from `parent` to `child`, within the top graph's step from `top`.
 
-        Returns a note if some of it could not be checked.
+        Raises `Differs`, or returns a note if some of it could not be checked.
         """
         saved, floor = child or parent, self._sandbox.record.floor
         assert saved is not None
@@ -147,6 +151,7 @@ class CheckpointReplay:
     async def _execute(
         self, parent: StoredCheckpoint, top: StoredCheckpoint, tasks: Mapping[str, Any]
     ) -> None:
+        """Run the top graph's step again, once, and compare what `parent`'s tasks write with the record."""
         if top.id < (self._sandbox.record.forked_at or ""):
             return  # its answers and receipts are with the thread that this one was forked from
         if self._executed != top.id:
@@ -170,6 +175,7 @@ class CheckpointReplay:
     async def _route(
         self, line: _Line, parent: StoredCheckpoint, tasks: Mapping[str, Any], outputs: Mapping[str, Any]
     ) -> None:
+        """Run each task's edges and routers on its recorded writes, and compare where they lead."""
         graph = line.rebuilder.graph
         if not hasattr(graph, "builder") or untracked_fields(graph):
             return  # a router may read a value that no checkpoint has
@@ -191,7 +197,7 @@ class CheckpointReplay:
                 raise Differs(f"The edges and routers of {task.name!r} now lead elsewhere.", diff)
 
     def _could_have_jumped(self, line: _Line, name: str) -> bool:
-        """A `Command(goto=...)` and a router's choice look alike in the record."""
+        """Whether a node may return `Command(goto=...)`, which the record cannot tell from routing."""
         node = line.rebuilder.graph.nodes[name]
         if id(node) not in self._may_jump:
             code, was = CodeHash(node.bound), line.version.nodes.get(name) if line.version else None
@@ -211,6 +217,7 @@ class CheckpointReplay:
         return self._lines[saved.namespace]
 
     def _find(self, saved: StoredCheckpoint) -> tuple[Graph | None, GraphVersion | None]:
+        """Return today's graph and the recorded version for a checkpoint's namespace, if they are sure."""
         graph: Any = self._sandbox.graph
         version = self._sandbox.record.outline
         for name in (part.partition(":")[0] for part in saved.namespace.split("|") if part):
@@ -250,7 +257,7 @@ def _require_same(
 
 
 def _routes(writes: Any) -> list[Any]:
-    """Where these writes, or these channels' values, send the graph."""
+    """Return where these writes, or these channels' values, send the graph."""
     found: list[Any] = []
     for channel, value in writes:
         if channel.startswith(BRANCH):

@@ -44,7 +44,7 @@ async def compare(
     execute: bool,
     workflow: type = PerdureThread,
 ) -> Replay:
-    """`store` and `shelf` are only read."""
+    """Replay both of a thread's records, and compare them. `store` and `artifacts` are only read."""
     patches.install()
     try:
         histories = [History.FromString(each) for each in record.histories]
@@ -95,7 +95,7 @@ async def compare(
 async def _verdict(
     replay: CheckpointReplay, row: Row, mismatch: temporal.Mismatch | None
 ) -> Divergence | str | None:
-    """A divergence, or else a note if there is one."""
+    """Return a step's divergence, or else its note if it has one."""
     where: dict[str, Any] = {"namespace": row.saved.namespace, "checkpoint": row.saved.id}
     try:
         note = await replay.check(row.parent, row.child, row.top)

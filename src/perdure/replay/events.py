@@ -15,6 +15,8 @@ _PLAINLY = {"next": "done", "completed": "done", "stopped": "stopped to wait", "
 
 @dataclass
 class Event:
+    """An activity, a signal or a timer, with the ids of its events in the history."""
+
     run: int
     kind: str
     """activity, signal or timer."""
@@ -43,7 +45,7 @@ class Event:
 
 
 def read_events(histories: Sequence[History], sent: Mapping[str, str]) -> list[Event]:
-    """A run that was reset begins with a copy of the old one's events. Those are listed once."""
+    """List the events of all workflow runs. A reset run begins with a copy, which is listed once."""
     events: list[Event] = []
     seen: set[tuple[int, int]] = set()
     for run, history in enumerate(histories, start=1):

@@ -32,6 +32,8 @@ MAX_BYTES = 2**31
 
 
 class RecordedInterrupt(Stored):
+    """An interrupt, with its winning answer."""
+
     id: str
     checkpoint: str
     task: str
@@ -43,7 +45,7 @@ class RecordedInterrupt(Stored):
 
 
 class RecordedEffect(Stored):
-    """A ledger entry."""
+    """An effect record."""
 
     id: str
     key: str
@@ -64,6 +66,8 @@ class RecordedEffect(Stored):
 
 
 class Record(Stored):
+    """Both records of a thread. Exports store these fields by name."""
+
     thread: str
     graph: str
     state: State
@@ -80,14 +84,14 @@ class Record(Stored):
     effects: list[RecordedEffect]
     callbacks: dict[str, tuple[bytes, str | None]]
     sent: dict[str, str]
-    """What each answer and order said, by the id that its signal carries."""
+    """What each answer and request said, by the id that its signal carries."""
     histories: tuple[bytes, ...] = ()
-    """Temporal's `History` for each run, oldest first."""
+    """Temporal's `History` for each workflow run, oldest first."""
     runs_missing: int = 0
 
 
 def read_record(session: Session, thread_id: str) -> Record:
-    """Without Temporal's part."""
+    """Read the database's part of a thread's record."""
     thread, checkpoints = threads.get(session, thread_id), records.read(session, thread_id)
     given = request_table.decided(session, thread_id, bodies=True)
     raised = interrupts.of_thread(session, thread_id)  # before the answers, so each winner is among those
@@ -147,7 +151,7 @@ def _ledger(session: Session, thread_id: str) -> list[RecordedEffect]:
 
 
 def write_file(record: Record, path: Path) -> None:
-    """Whole or not at all, and for its owner alone: it holds the thread's data, unencrypted."""
+    """Write an export, whole or not at all, and for its owner alone: its data is not encrypted."""
     body = record.model_dump_json().encode()
     header = json.dumps({"format": FORMAT, "version": VERSION, "sha256": hashlib.sha256(body).hexdigest()})
     try:
@@ -161,6 +165,7 @@ def write_file(record: Record, path: Path) -> None:
 
 
 def read_file(path: Path) -> Record:
+    """Read an export. Raises `Refused` if it is foreign, damaged, too new or too big."""
     damaged = Refused(f"{path} is damaged. Export the thread again.")
     foreign = Refused(f"{path} is not a Perdure export. Make one with `perdure export ID`.")
     try:

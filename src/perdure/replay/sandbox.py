@@ -145,6 +145,7 @@ class Sandbox:
 
 
 def _trouble(report: TaskReport) -> str | None:
+    """Return why a task that was run again did not finish, if it did not."""
     for exit in report.exits:
         return exit.problem if isinstance(exit, Blocked) else "It waits for something that the record lacks."
     if report.error:
@@ -167,7 +168,7 @@ def _answered_at(record: Record, checkpoint: str) -> StepInterrupts:
 
 
 def _protecting(rules: Rules, record: Record) -> Rules:
-    """What perdure.toml protected when the thread ran must not be called now, even with that file away."""
+    """Protect what perdure.toml protected when the thread ran, so it is not called even without the file."""
     was = {each.name: Declaration(name=each.name) for each in record.effects if each.is_from_file}
     was = {name: each for name, each in was.items() if name not in rules.nodes and name not in rules.tools}
     return dataclasses.replace(rules, nodes={**was, **rules.nodes}, tools={**was, **rules.tools})

@@ -20,7 +20,7 @@ from perdure.storage.langgraph.records import CONTROL, StoredCheckpoint
 
 
 def restored(thread_id: str, saved: StoredCheckpoint, *, with_writes: bool = True) -> CheckpointTuple:
-    """Raises `BadValue` if any of it cannot be read."""
+    """Decode a stored checkpoint. Raises `BadValue` if any of it cannot be read."""
 
     def address(id: str) -> RunnableConfig:
         where = {"thread_id": thread_id, "checkpoint_ns": saved.namespace, "checkpoint_id": id}
@@ -38,7 +38,7 @@ def restored(thread_id: str, saved: StoredCheckpoint, *, with_writes: bool = Tru
 
 
 class ScratchCheckpoints(Checkpoints):
-    """The record as it stood when one step began."""
+    """A saver that holds the record as it stood when one step began."""
 
     def __init__(self, thread_id: str, record: Sequence[StoredCheckpoint]) -> None:
         self._thread_id, self._preloaded = thread_id, []
@@ -59,7 +59,7 @@ class ScratchCheckpoints(Checkpoints):
         return self._ids.get((namespace, step))
 
     def remember_only(self, values: Iterable[object]) -> None:
-        """It keeps no stored forms."""
+        """Do nothing, as this saver keeps no stored forms."""
 
     def changed_in_place(self, value: object) -> bool:
         return False
@@ -166,6 +166,8 @@ def _quiet(op: Op) -> Op:
 
 @dataclass(frozen=True)
 class ScratchArtifacts(ArtifactStore):
+    """Artifacts in a scratch folder, over the real ones."""
+
     real: ArtifactStore
 
     def find(self, owner: str, sha256: str) -> Path | None:

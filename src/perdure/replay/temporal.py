@@ -27,6 +27,8 @@ from perdure.temporal.converter import converter, unsealed
 
 @dataclass(frozen=True)
 class Mismatch:
+    """The first event that the workflow's code does not make again."""
+
     run: int
     event_id: int
     problem: str
@@ -35,7 +37,7 @@ class Mismatch:
 async def fetch(
     client: Client, thread_id: str, known: Collection[str], cipher: Cipher
 ) -> tuple[list[bytes], int]:
-    """Each run's history, decrypted and oldest first, and how many runs Temporal no longer has."""
+    """Return each workflow run's history, decrypted and oldest first, and how many Temporal has lost."""
     found: dict[str, History] = {}
     todo, missing = list[str | None]([None, *sorted(known)]), 0
     for run_id in todo:
@@ -57,7 +59,7 @@ async def fetch(
 
 
 async def replay(thread_id: str, histories: Sequence[History], workflow: type) -> Mismatch | None:
-    """No activity runs. The workflow's commands are held against the events that they once made."""
+    """Run the workflow's code over the histories, comparing its commands with them. No activity runs."""
     scheduled: list[str] = []
 
     async def each() -> AsyncIterator[WorkflowHistory]:
@@ -87,7 +89,7 @@ async def replay(thread_id: str, histories: Sequence[History], workflow: type) -
 
 
 def _parting(history: History, scheduled: Sequence[str]) -> int:
-    """The event of the first recorded activity that the replay did not schedule. Errors do not always say."""
+    """Return the event of the first activity that the replay did not schedule. Errors do not always say."""
     recorded = [each for each in history.events if each.HasField("activity_task_scheduled_event_attributes")]
     for at, event in enumerate(recorded):
         if [event.activity_task_scheduled_event_attributes.activity_type.name] != scheduled[at : at + 1]:
@@ -96,6 +98,8 @@ def _parting(history: History, scheduled: Sequence[str]) -> int:
 
 
 class _Listener(Interceptor):
+    """Notes the activities that a replay schedules."""
+
     def __init__(self, scheduled: list[str]) -> None:
         self._scheduled = scheduled
 

@@ -46,7 +46,7 @@ def is_bookkeeping(event: dict[str, Any]) -> bool:
 
 
 def change(each: Change, width: int) -> tuple[str, str]:
-    """A sign, and the rest."""
+    """Describe a change as a sign and a text."""
     path = "input" + each.path.removeprefix(START) if each.path.startswith(START) else each.path
     before, after = (brief(readable(value), width) for value in (each.before, each.after))
     if each.kind == "changed":

@@ -26,6 +26,15 @@ _in_use: list[ArtifactStore] = []
 
 @dataclass(frozen=True, kw_only=True)
 class Artifact:
+    """A reference to a big file, which state can hold in place of the file. Make one with `put`.
+
+    Attributes:
+        name: A label for people.
+        size: The length in bytes.
+        sha256: The content's hash, which every read checks.
+        owner: Stands for the thread that made it, and with which it is deleted.
+    """
+
     name: str
     size: int
     sha256: str
@@ -34,7 +43,12 @@ class Artifact:
 
     @classmethod
     def put(cls, source: bytes | os.PathLike[str] | BinaryIO, name: str | None = None) -> Self:
-        """Keep a copy of these bytes, this path's file or this open file. Blocks."""
+        """Keep a copy of `source`, and return the reference to it. Blocks.
+
+        Args:
+            source: Bytes, a `Path`, or a file opened in binary mode.
+            name: Its label. By default, the path's name or the start of the hash.
+        """
         if isinstance(source, os.PathLike):
             with open(source, "rb") as file:
                 return cls.put(file, name or Path(source).name)
@@ -47,11 +61,17 @@ class Artifact:
         return cls(name=name or sha256[:12], size=size, sha256=sha256, owner=owner)
 
     def read(self) -> bytes:
-        """In a node, one that is missing or changed blocks the thread. Elsewhere it raises `BadValue`."""
+        """Return the content. Blocks.
+
+        If it is missing or changed, that blocks the thread in a node, and raises `BadValue` elsewhere.
+        """
         return b"".join(self._chunks())
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """As `read`, to a file, without holding it in memory. Nothing is written unless it is whole."""
+        """Write the content to `path`, without holding it in memory. Blocks.
+
+        It fails as `read` does, and writes nothing unless the content is whole.
+        """
         with tempfile.TemporaryDirectory(dir=Path(path).parent) as scratch:
             with open(f"{scratch}/part", "wb") as file:
                 file.writelines(self._chunks())
@@ -77,7 +97,7 @@ Artifact.__module__ = "perdure"  # stored state names the class, so it goes by i
 
 
 def first_missing(artifacts: ArtifactStore, value: Any) -> str | None:
-    """What is wrong, if `value` refers at any depth to an artifact that is gone."""
+    """Describe the first artifact that `value` refers to, at any depth, and that is gone."""
     if isinstance(value, Artifact):
         is_there = artifacts.find(value.owner, value.sha256)
         return None if is_there else value._trouble(artifacts, "It is missing.")
@@ -94,7 +114,7 @@ def first_missing(artifacts: ArtifactStore, value: Any) -> str | None:
 
 @contextmanager
 def using(artifacts: ArtifactStore) -> Iterator[None]:
-    """Outside nodes, use this shelf and not the environment's: `embedded` may have been given a home."""
+    """Use these artifacts outside nodes, and not the environment's: `embedded` may have its own home."""
     _in_use.append(artifacts)
     try:
         yield

@@ -1,4 +1,4 @@
-"""Where an effect is called from: which attempt, which task, and what that task has called so far."""
+"""Where running code is: in which attempt and which task, and what that task has called so far."""
 
 import asyncio
 import threading
@@ -78,13 +78,14 @@ class AttemptInfo:
         return self.ledger
 
     def time_interrupts(self, stop: BaseException, timers: Timers | None) -> None:
-        """Give `timers` to the questions that `stop` carries, unless something nearer to them has."""
+        """Give `timers` to the interrupts that `stop` carries, unless something nearer to them has."""
         raised = stop.args[0] if isinstance(stop, GraphInterrupt) and stop.args else ()
         for id in [stop.interrupt_id] if isinstance(stop, AwaitAnswer) else [each.id for each in raised]:
             if timers and InterruptKind.of(id).is_listed:
                 self.results.timers.setdefault(id, timers)
 
     def reach(self, point: Point, name: str) -> None:
+        """Pass a crash point. After a simulated crash, the attempt sends and writes nothing more."""
         try:
             if self.crash:
                 self.crash(point, name)
@@ -115,11 +116,11 @@ class Scope:
     """By effect name: the calls of earlier runs that this run has not made again yet."""
     counts: Counter[str] = field(default_factory=Counter)
     failures: list[str] = field(default_factory=list)
-    """Entries that were not done, and were raised into this task."""
+    """The effects that were not done, and were raised into this task."""
 
     @property
     def nodes(self) -> list[str]:
-        """This task's node, and those that it runs within."""
+        """This task's node, and the nodes that it runs within."""
         return [self.node, *(self.parent.nodes if self.parent else ())]
 
     @property
@@ -131,12 +132,12 @@ class Scope:
         return self.attempt.results.meter.payers(self.nodes)
 
     def emit(self, type: str, /, **data: Any) -> None:
-        """Add to the event log, unless this run of the task is over."""
+        """Emit an event, unless this run of the task is over."""
         if not self.closed:
             self.attempt.results.events.emit(type, step=self.place, **data)
 
     def spend(self, needing: Collection[str], **amounts: float) -> None:
-        """Charge `amounts`, or halt if a budget that it is `needing` is spent. Blocks under a limit."""
+        """Charge `amounts`, or exit if a budget that it is `needing` is spent. Blocks under a limit."""
         meter, payers = self.attempt.results.meter, self.payers
 
         def charge(session: Session) -> AwaitAnswer | None:
@@ -160,7 +161,7 @@ class Scope:
                 raise self.refuse(node, effect, f"It is not among the effects of agent {node!r}.")
 
     def refuse(self, agent: str, action: str, why: str) -> Rejected:
-        """Audit that an agent went outside its lists. Blocks."""
+        """Audit that an agent went outside its lists, and return the error to raise. Blocks."""
         try:
             self.attempt.ledger.note_refusal(self.place, agent, action, why)
         except TaskExit as exit:
@@ -173,7 +174,7 @@ class Scope:
             return self.counts[kind] - 1
 
     def exit_with(self, exit: H) -> H:
-        """Mark this task and its callers, so that none of their results is kept."""
+        """Mark this task and its callers, so that none of their results is kept. Return `exit` to raise."""
         if exit not in self.exits:
             self.exits.append(exit)
         scope: Scope | None = self
@@ -190,6 +191,8 @@ async def drain(in_flight: set[object]) -> None:
 
 @dataclass(frozen=True)
 class TaskContext:
+    """The task, the tool call and the effect that code runs in. Outside Perdure there is no scope."""
+
     scope: Scope | None = None
     tool_call: str | None = None
     key: str | None = None
@@ -200,6 +203,7 @@ _here: ContextVar[TaskContext] = ContextVar("perdure_here")
 
 
 def here() -> TaskContext:
+    """Return the calling code's context, which a thread inherits from the task that started it."""
     return _here.get(None) or getattr(threading.current_thread(), "_perdure_here", None) or TaskContext()
 
 

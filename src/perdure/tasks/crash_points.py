@@ -7,6 +7,8 @@ from enum import StrEnum
 
 
 class Point(StrEnum):
+    """The moments around an effect and a checkpoint at which a crash matters."""
+
     BEFORE_INTENT = "before_intent"
     AFTER_INTENT = "after_intent"
     AFTER_CALL = "after_call"
@@ -20,7 +22,7 @@ CrashHook = Callable[[Point, str], None]
 
 
 def real_crash(wanted: str | None) -> CrashHook:
-    """For PERDURE_CRASH_AT, which is POINT or POINT:NAME: SIGKILL this process when it gets there."""
+    """Return a hook that SIGKILLs this process at `wanted`: PERDURE_CRASH_AT's POINT or POINT:NAME."""
 
     def reach(point: Point, name: str) -> None:
         if wanted in (point.value, f"{point.value}:{name}"):

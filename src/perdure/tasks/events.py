@@ -1,4 +1,4 @@
-"""What one attempt has to tell the event log. It goes with the attempt's next write, behind its lease."""
+"""The events that one attempt emits. They go with the attempt's next write, behind its lease."""
 
 import threading
 import time
@@ -24,7 +24,7 @@ _JOINED = {"token": ("message", "text"), "tool_call": ("id", "arguments")}
 
 
 class EventBuffer:
-    """It works from any thread."""
+    """One attempt's unsaved events. It works from any thread."""
 
     def __init__(self, thread_id: str) -> None:
         self._thread_id = thread_id
@@ -35,10 +35,11 @@ class EventBuffer:
         """Events are dropped while this is None: in a replay, and once the attempt is over."""
 
     def begin_step(self) -> None:
-        """No other attempt has begun the tasks that are now due, so the log need not be asked about them."""
+        """Note that no other attempt has begun the due tasks, so the log need not be asked about them."""
         self._started = set()
 
     def emit(self, type: str, /, **data: Any) -> None:
+        """Buffer an event, joining it to the last if they are pieces of one text."""
         if (on_news := self.on_news) is None:
             return
         draft = Draft(type, jsonable(data))  # a copy, as the node may go on to change it
@@ -62,7 +63,7 @@ class EventBuffer:
 
     @contextmanager
     def saving(self) -> Iterator[Callable[[Session], None]]:
-        """What the block's transaction is to call. If the block raises, the events are unsaved again."""
+        """Yield what saves the events in a transaction. If the block raises, they are unsaved again."""
         with self._saving:  # batches must not overtake each other
             with self._lock:
                 batch, self._drafts = self._drafts, []
@@ -89,7 +90,7 @@ class EventFlusher:
         self._database = database
         self._flushes: dict[EventBuffer, Callable[[], None]] = {}
         self._has_news, self._is_closed = threading.Event(), False
-        threading.Thread(target=self._deliver, name="perdure-courier", daemon=True).start()
+        threading.Thread(target=self._deliver, name="perdure-events", daemon=True).start()
 
     @contextmanager
     def serving(self, buffer: EventBuffer, flush: Callable[[], None]) -> Iterator[None]:

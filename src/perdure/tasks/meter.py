@@ -1,4 +1,4 @@
-"""Counting what one attempt uses, and holding its tasks at a budget that is spent.
+"""Counting what one attempt uses, and stopping its tasks at a budget that is spent.
 
 An account is the whole thread's, or an agent's. Use is noted in memory, and committed with the attempt's
 next write. Where a limit applies, it is committed and checked before the work that it pays for.
@@ -23,6 +23,8 @@ Amounts = Mapping[str, Mapping[str, float]]
 
 
 class Meter:
+    """One attempt's unsaved usage, by account. It works from any thread."""
+
     def __init__(self, thread_id: str) -> None:
         self._thread_id, self._lock = thread_id, threading.Lock()
         self._unsaved: defaultdict[str, defaultdict[str, float]] = defaultdict(lambda: defaultdict(float))
@@ -31,7 +33,7 @@ class Meter:
         """As last read."""
 
     def payers(self, nodes: Collection[str]) -> list[str]:
-        """The accounts of a task that runs within these nodes."""
+        """Return the accounts of a task that runs within these nodes."""
         return [WHOLE, *(node for node in dict.fromkeys(nodes) if node in self.accounts)]
 
     def is_limited(self, payers: Collection[str], kinds: Collection[str]) -> bool:
@@ -46,6 +48,7 @@ class Meter:
 
     @contextmanager
     def clock(self, payer: str) -> Iterator[None]:
+        """Count the block's seconds against an account."""
         mark = object()
         with self._lock:
             self._clocks[mark] = payer, time.monotonic()
@@ -62,7 +65,7 @@ class Meter:
 
     @contextmanager
     def saving(self) -> Iterator[Amounts]:
-        """What the block is to commit. If it raises, that is unsaved again."""
+        """Yield the usage for the block to commit. If it raises, that is unsaved again."""
         with self._lock:
             now = time.monotonic()
             for mark, (payer, since) in self._clocks.items():
@@ -84,7 +87,7 @@ class Meter:
     def interrupt_if_spent(
         self, session: Session, payers: Collection[str], kinds: Collection[str], place: str
     ) -> AwaitAnswer | None:
-        """The question with which a task stops, if one of these budgets is spent."""
+        """Read the budgets, and return the exit with which a task stops if one of these is spent."""
         self.accounts = budgets.accounts(session, self._thread_id)
         for payer in payers:
             account = self.accounts.get(payer)

@@ -12,6 +12,8 @@ _Spaces = Sequence[tuple[str, ...]]
 
 
 class ConfinedStore(BaseStore):
+    """A Store that refuses, or hides, what is outside the calling agent's namespaces."""
+
     def __init__(self, store: BaseStore) -> None:
         self._store = store
         self.supports_ttl, self.ttl_config = store.supports_ttl, store.ttl_config
@@ -44,6 +46,7 @@ def _is_within(namespace: Sequence[str], spaces: _Spaces) -> bool:
 
 
 def _trespass(scope: Scope, batch: Sequence[Op]) -> tuple[str, str, str] | None:
+    """Return the agent, the action and the reason, for the first operation that is out of bounds."""
     for agent, spaces in _lists(scope).items():
         for op in batch:
             if not isinstance(op, ListNamespacesOp):
@@ -56,7 +59,7 @@ def _trespass(scope: Scope, batch: Sequence[Op]) -> tuple[str, str, str] | None:
 
 
 def _visible(scope: Scope | None, batch: Sequence[Op], results: list[Any]) -> list[Result]:
-    """A store may match a search's prefix as text, so that "notes" also finds "notes2"."""
+    """Drop results from other namespaces. A store may match a prefix as text: "notes" finds "notes2"."""
     for spaces in _lists(scope).values():
         for at, op in enumerate(batch):
             if isinstance(op, ListNamespacesOp | SearchOp):

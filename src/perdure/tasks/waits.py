@@ -21,7 +21,7 @@ from perdure.tasks.context import Scope, here
 
 
 class _AlreadyThere:
-    """`await` on this does nothing, so that an async node may write it or leave it out."""
+    """A result that can be awaited to no effect, so that an async node may write `await` or not."""
 
     def __await__(self) -> Generator[None, None, Self]:
         yield from ()
@@ -30,12 +30,28 @@ class _AlreadyThere:
 
 @dataclass(frozen=True)
 class Callback(_AlreadyThere):
+    """What `wait_for` returns.
+
+    Attributes:
+        value: What was passed to `thread.callback`.
+        by: Who sent it, if that is known.
+    """
+
     value: Any
     by: str | None
 
 
 def sleep(until: Duration | datetime) -> _AlreadyThere:
-    """Sleep for a time, or until a moment, on a Temporal timer. Outside Perdure it is `time.sleep`."""
+    """Sleep on a Temporal timer, holding no worker. Outside Perdure it is `time.sleep`.
+
+    The node then runs again from its first line, and this call returns at once. `await` is optional.
+
+    Args:
+        until: How long to sleep, or the moment at which to wake.
+
+    Raises:
+        Refused: It was called inside an effect or a protected node.
+    """
     when, scope = moment_or_seconds("The time to sleep", until), _scope("sleep")
     now = scope.attempt.clock() if scope else time.time()
     length = max(0.0, when.timestamp() - now) if isinstance(when, datetime) else when
@@ -47,7 +63,18 @@ def sleep(until: Duration | datetime) -> _AlreadyThere:
 
 
 def wait_for(name: str, timeout: Duration | None = None) -> Callback:
-    """Wait for `thread.callback(name, value)`, unless it has come. Raises `Expired` after `timeout`."""
+    """Wait for `thread.callback(name, value)`, holding no worker, unless it has come already.
+
+    The node then runs again from its first line, and this call returns the callback. `await` is optional.
+
+    Args:
+        name: The callback's name, within this thread.
+        timeout: How long to wait. By default, for ever.
+
+    Raises:
+        Expired: The timeout passed first.
+        Refused: It was called outside Perdure, or inside an effect or a protected node.
+    """
     checked_name("callback's name", name)
     length, scope = None if timeout is None else seconds("The timeout", timeout), _scope("wait_for")
     if scope is None:
@@ -66,7 +93,10 @@ def wait_for(name: str, timeout: Duration | None = None) -> Callback:
 
 @contextmanager
 def timed(timers: Timers) -> Iterator[None]:
-    """Give these timers to the interrupts and approvals that are raised in the block."""
+    """Give `timers` to the interrupts and approvals that are raised in the `with` block.
+
+    Timers that are set nearer to an interrupt win. Outside Perdure it only checks `timers`.
+    """
     checked = read_as(Timers, timers)
     try:
         yield

@@ -7,7 +7,7 @@ from langchain_core.messages import AIMessage, ToolMessage
 
 
 def open_calls(value: Any) -> list[Any]:
-    """The unanswered calls at the end of `value`, if it is a list of messages."""
+    """Return the unanswered calls at the end of `value`, if it is a list of messages."""
     answered = set()
     for message in reversed(value) if isinstance(value, list) else ():
         if not isinstance(message, ToolMessage):
@@ -18,7 +18,7 @@ def open_calls(value: Any) -> list[Any]:
 
 
 def closings(value: Any, tool_reply: Callable[[str], Any], incoming: Any) -> list[ToolMessage]:
-    """A reply to each open call that `incoming` leaves open. `recall` gives the tool's own, or a sentence."""
+    """Make a reply to each call that `incoming` leaves open. `tool_reply` gives the tool's, or a text."""
     answered = [
         each.get("tool_call_id") if isinstance(each, dict) else getattr(each, "tool_call_id", None)
         for each in (incoming if isinstance(incoming, list) else [incoming])

@@ -1,4 +1,4 @@
-"""Telling the event log what chat models write, as they write it, and nodes' own custom events."""
+"""Emitting what chat models write, as they write it, and nodes' own custom events."""
 
 import functools
 import json
@@ -20,7 +20,7 @@ from perdure.tasks.context import Scope, here
 
 @dataclass
 class _Reply:
-    """One model call's message."""
+    """One model call's message, as it streams in."""
 
     scope: Scope
     id: str
@@ -57,6 +57,7 @@ class _Reply:
             self.scope.emit(how, message=self.id, **data)
 
     def _piece(self, call: tuple[str, str] | None, text: str) -> None:
+        """Emit a piece, redacted, keeping back an end that may be the start of a credential."""
         text = secrets.redact(self.held.get(call, "") + text)
         cut = len(text) - secrets.unfinished(text)
         self.held[call] = text[cut:]
@@ -71,7 +72,7 @@ class _Reply:
 
 
 class TokenHandler(BaseCallbackHandler):
-    """One for each task, so that what it holds of a call that was cut short goes with the task."""
+    """Emits models' tokens. Each task has its own, so that a call that was cut short leaves nothing."""
 
     run_inline = True
     ignore_agent = ignore_chain = ignore_retriever = ignore_retry = True
@@ -117,7 +118,7 @@ def should_stream(stock: Any) -> Any:
 
 @functools.cache
 def _streams_faithfully(model: type) -> bool:
-    """Not if streaming would go around a subclass's own `_generate`, or drop the stock fake's tool calls."""
+    """Whether streaming neither bypasses a subclass's `_generate` nor drops the stock fake's tool calls."""
     for cls in model.__mro__:
         if not vars(cls).keys().isdisjoint(("_stream", "_astream")):
             return cls is not GenericFakeChatModel

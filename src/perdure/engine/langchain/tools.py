@@ -25,7 +25,7 @@ from perdure.tasks.context import Scope, here, in_context
 
 
 class ProtectedNode(Runnable[Any, Any]):
-    """Its arguments are the node's input, and its receipt is what the node returns."""
+    """A node run as an effect. Its arguments are the node's input, and its receipt is the node's output."""
 
     def __init__(self, node: Runnable[Any, Any], declared: Declaration, volatile: Collection[str]) -> None:
         self._node, self._declared, self._volatile = node, declared, volatile
@@ -43,7 +43,7 @@ class ProtectedNode(Runnable[Any, Any]):
 
 
 def names_in(graph: Pregel[Any, Any, Any, Any]) -> tuple[set[str], set[str]]:
-    """The nodes and tools that can be seen without running the graph."""
+    """Return the nodes and the tools that can be seen without running the graph."""
     nodes = [each for member in _family(graph) for each in member.nodes.items()]
     tools = {name for _, node in nodes for name in getattr(node.bound, "tools_by_name", ())}
     return {name for name, _ in nodes}, tools
@@ -85,6 +85,8 @@ def _edited(input: Any, edits: dict[str, Any]) -> Any:
 
 
 class _ToolCall:
+    """One use of a tool inside a task."""
+
     def __init__(self, tool: BaseTool, input: Any, id: str | None) -> None:
         self._tool, self._input, self._id = tool, input, id
         self._attempt = cast(Scope, here().scope).attempt
@@ -99,7 +101,7 @@ class _ToolCall:
             raise
 
     def noting(self, reply: Any) -> Any:
-        """If the task is stopped before its other tools finish, a later turn keeps this one's reply."""
+        """Emit a reply and keep it, for a later run if the task stops before its other tools finish."""
         if self._id is not None and isinstance(reply, ToolMessage):
             self._attempt.results.tool_replies[self._id] = reply
             # The log needs the id that the state will have, and a task that runs again must make the same.
@@ -111,7 +113,7 @@ class _ToolCall:
         return reply
 
     def as_effect(self) -> Call | None:
-        """None if the tool is not protected, or if it will turn these arguments down before it acts."""
+        """Return the effect's call. None if the tool is unprotected, or will turn these arguments down."""
         scope = here().scope
         declared = scope and scope.attempt.rules.tools.get(self._tool.name)
         if not declared:
@@ -128,7 +130,7 @@ class _ToolCall:
         return _call(declared, arguments)
 
     def reply(self, receipt: Any) -> Any:
-        """A receipt may be from a lookup, from a person, or from a call with another id."""
+        """Make a receipt into this call's reply. It may be from a lookup, a person or another call."""
         if self._id is None:
             return receipt
         if isinstance(receipt, ToolMessage):
@@ -140,7 +142,7 @@ class _ToolCall:
         return ToolMessage(text, tool_call_id=self._id, name=self._tool.name)
 
     def refusal(self, rejection: Rejected) -> ToolMessage:
-        """The model is told of a rejection, and the thread goes on."""
+        """Make a rejection into a reply, so that the model hears of it and the thread goes on."""
         if self._id is None:
             raise rejection
         return ToolMessage(str(rejection), tool_call_id=self._id, name=self._tool.name, status="error")

@@ -14,7 +14,7 @@ from perdure.tasks.meter import RUNNING_COSTS
 
 
 class UsageHandler(BaseCallbackHandler):
-    """One for each task, so that what it holds of a call that was cut short goes with the task."""
+    """Charges for model calls. Each task has its own, so that a call that was cut short leaves nothing."""
 
     raise_error = run_inline = True
     ignore_agent = ignore_chain = ignore_custom_event = ignore_retriever = ignore_retry = True
@@ -29,7 +29,7 @@ class UsageHandler(BaseCallbackHandler):
             return
         if exit := scope.attempt.results.ended:  # a sync node's thread outlives a pause
             raise scope.exit_with(exit)
-        if here().key is None:  # halting inside an effect would put its outcome in doubt
+        if here().key is None:  # an exit inside an effect would put its outcome in doubt
             scope.spend(RUNNING_COSTS)
         self._models[run_id] = (metadata or {}).get("ls_model_name")
         self._prompts[run_id] = arguments[1][0]
@@ -65,7 +65,7 @@ class UsageHandler(BaseCallbackHandler):
 
 
 def _usage(response: LLMResult) -> tuple[int, int, str | None]:
-    """Tokens in, tokens out, and the model's name."""
+    """Return the tokens in, the tokens out, and the model's name."""
     output = response.llm_output or {}
     message = getattr(response.generations[0][0], "message", None) if any(response.generations[:1]) else None
     about = getattr(message, "response_metadata", None) or output

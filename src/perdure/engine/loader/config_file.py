@@ -41,6 +41,8 @@ _Money = Annotated[float, Field(ge=0, allow_inf_nan=False)]
 
 
 class _Policy(Table):
+    """The `approval` table of a node or a tool."""
+
     role: str | None = None
     not_requester: bool = False
     approvers: int = 1
@@ -49,6 +51,8 @@ class _Policy(Table):
 
 
 class _Protection(Table):
+    """A `[nodes.NAME]` or `[tools.NAME]` table."""
+
     at_most_once: bool = False
     idempotent: bool = False
     lookup: str | None = None
@@ -93,6 +97,8 @@ class _Protection(Table):
 
 
 class _Agent(Table):
+    """An `[agents.NAME]` table."""
+
     budget: _Budget = None
     effects: list[str] | None = None
     store: list[str | list[str]] | None = None
@@ -103,11 +109,15 @@ class _Agent(Table):
 
 
 class _Price(Table):
+    """A model's prices, for a million tokens."""
+
     input: _Money
     output: _Money
 
 
 class _Graph(Table):
+    """A `[graphs.NAME]` table, whose keys may also stand at the top of the file."""
+
     nodes: dict[str, _Protection] = {}
     tools: dict[str, _Protection] = {}
     agents: dict[str, _Agent] = {}
@@ -120,6 +130,8 @@ class _Graph(Table):
 
 
 class _File(_Graph):
+    """The whole of perdure.toml."""
+
     authorizer: str | None = None
     notify: str | None = None
     prices: dict[str, _Price] = {}
@@ -129,7 +141,7 @@ class _File(_Graph):
 
 
 def read_rules(file: Path | None, graph: str, *, lend: bool = True) -> Rules:
-    """Without `lend`, credentials are left out, for a caller that will run no node."""
+    """Read one graph's rules. Without `lend` they have no credentials, for a caller that runs no node."""
     if file is None:
         return Rules()
     content = read_toml(file, _File)
@@ -160,7 +172,10 @@ def read_rules(file: Path | None, graph: str, *, lend: bool = True) -> Rules:
 
 
 def check_names(rules: Rules, graph: str, nodes: Collection[str], tools: Collection[str]) -> None:
-    """A misspelt name would leave something unprotected. One may also be out of sight until it runs."""
+    """Refuse or warn of names that the graph lacks.
+
+    A misspelt name would leave something unprotected. But a name may also be out of sight until it runs.
+    """
     for kind, wanted, found in (
         ("node", {*rules.nodes, *rules.agents}, nodes),
         ("tool", {*rules.tools}, tools),

@@ -15,7 +15,7 @@ def in_config(options: Options, credentials: Mapping[str, str]) -> Options:
 
 
 def in_context(context: Any, schema: Any, credentials: Mapping[str, str]) -> Any:
-    """Only those that the graph's context schema has a field for."""
+    """Return the context with those credentials that the graph's context schema has a field for."""
     classes = getattr(typing.get_origin(schema) or schema, "__mro__", ())
     fields = {name for cls in classes for name in inspect.get_annotations(cls)}
     lent = {name: value for name, value in credentials.items() if name in fields}

@@ -24,6 +24,8 @@ _PROTECTIVE = {"auth": "access rules", "encryption": "encryption"}
 
 @dataclass(frozen=True)
 class Project:
+    """A `langgraph.json` file."""
+
     path: Path
     content: dict[str, Any]
 
@@ -44,7 +46,7 @@ class Project:
         return cls.read(Path(FILE_NAME)) if Path(FILE_NAME).is_file() else None
 
     def graphs(self) -> dict[str, str]:
-        """Where each graph is, by name."""
+        """Return where each graph is, by name."""
         listed = self.content.get("graphs")
         if not isinstance(listed, dict) or not listed:
             raise Refused(f'{self.path} lists no graphs. Add "graphs": {{"agent": "./agent.py:graph"}}.')
@@ -55,7 +57,7 @@ class Project:
         return {name: str(place).replace("\\", "/") for name, place in places.items()}
 
     def import_paths(self) -> list[Path]:
-        """The project's folder and its local dependencies. Packages are the user's to install."""
+        """Return the project's folder and its local dependencies. Packages are the user's to install."""
         listed = self.content.get("dependencies")
         local = [each for each in listed if str(each).startswith(".")] if isinstance(listed, list) else []
         folders = [self.path.parent, *((self.path.parent / each).resolve() for each in local)]

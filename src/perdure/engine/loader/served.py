@@ -39,7 +39,7 @@ _THREADS_REMEMBERED = 64
 
 
 class ServedGraph:
-    """The user's object is only ever read. Perdure's checkpointer is given to each run beside it."""
+    """A graph or a factory, with its rules. The user's object is only read: each run gets our saver."""
 
     def __init__(
         self,
@@ -66,7 +66,7 @@ class ServedGraph:
             self._graph = self._compiled(target)
 
     async def listing(self, store: BaseStore) -> Listing:
-        """Builds the graph if that takes no config, so that a broken factory stops the worker at once."""
+        """Describe the graph. A factory with no parameters is called, so a broken one stops the worker."""
         if self._factory is not None and self._wants:
             return Listing(self.name, Shape(validated=True), self.source)
         async with self.open("", Options(None, {}), store) as graph:
@@ -74,7 +74,7 @@ class ServedGraph:
 
     @asynccontextmanager
     async def open(self, thread_id: str, options: Options, store: BaseStore) -> AsyncIterator[Graph]:
-        """A context manager is entered around each activity. Any other factory's graph is kept."""
+        """Yield a thread's graph. A context manager is entered each time; any other's graph is kept."""
         if known := self._graph or self._by_thread.get(thread_id):
             yield known
             return
@@ -89,6 +89,7 @@ class ServedGraph:
             yield graph
 
     def outline(self, graph: Graph) -> GraphVersion:
+        """Return the graph's version, which is computed once."""
         if id(graph) not in self._versions:
             self._versions[id(graph)] = version_of(graph, self._build_id)
             weakref.finalize(graph, self._versions.pop, id(graph), None)
@@ -96,7 +97,7 @@ class ServedGraph:
 
     @property
     def version(self) -> str | None:
-        """None for a factory that makes a graph for each thread."""
+        """The version's id, or None for a factory that makes a graph for each thread."""
         return self.outline(self._graph).version if self._graph else None
 
     def forget(self, thread_id: str) -> None:
@@ -105,6 +106,7 @@ class ServedGraph:
     async def _build(
         self, stack: AsyncExitStack, config: RunnableConfig, context: Any, store: BaseStore
     ) -> tuple[Graph, bool]:
+        """Call the factory. Return its graph, and whether that lasts only as long as `stack`."""
         arguments = {
             name: config if kind == "config" else server_runtime(store, context)
             for name, kind in self._wants.items()
@@ -124,6 +126,7 @@ class ServedGraph:
         return self._compiled(made), False
 
     def _parameters(self) -> dict[str, str]:
+        """Return what each of the factory's parameters takes: "config" or "runtime"."""
         wants = {}
         for name, parameter in inspect.signature(self._factory).parameters.items():
             hint = str(parameter.annotation)

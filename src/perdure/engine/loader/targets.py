@@ -24,7 +24,7 @@ _FORMS = f"[NAME=]FILE.py:attr, [NAME=]module:attr, or a graph's name in {FILE_N
 
 
 class Target(BaseModel):
-    """Stored with each thread, so that a later command can load the same graph from any folder."""
+    """Where a graph is. It is stored with each thread, so that a later command can load it from anywhere."""
 
     model_config = ConfigDict(frozen=True)
 
@@ -61,7 +61,7 @@ class Target(BaseModel):
 
 
 def resolve(specs: Sequence[str], ignore: Collection[str] = ()) -> list[Target]:
-    """With no `specs`, every graph of the langgraph.json here. A project's env is applied."""
+    """Return the targets that `specs` name, or else all of langgraph.json's. A project's env is applied."""
     here = Project.here()
     if not specs and here is None:
         raise Refused(f"Name a graph: there is no {FILE_NAME} here. TARGET is {_FORMS}.")
@@ -87,7 +87,7 @@ def resolve(specs: Sequence[str], ignore: Collection[str] = ()) -> list[Target]:
 
 
 def find_config(setting: Path | None, *beside: Path | None) -> Path | None:
-    """The setting, or else the perdure.toml in this folder, or else the first `beside` one of these files."""
+    """Find perdure.toml: at the setting, or else in this folder, or else `beside` one of these files."""
     if setting:
         return setting.expanduser().resolve()
     folders = [Path.cwd(), *(file.parent for file in beside if file)]
@@ -95,14 +95,14 @@ def find_config(setting: Path | None, *beside: Path | None) -> Path | None:
 
 
 def load_reference(reference: str, folder: Path) -> Any:
-    """The object at FILE.py:attr or module:attr, as seen from `folder`."""
+    """Import the object at FILE.py:attr or module:attr, as seen from `folder`."""
     if ":" not in reference:
         raise Refused(f"'{brief(reference)}' names no function. Write FILE.py:name or module:name.")
     return _parse("", reference, folder, (folder,), None).load()
 
 
 def _in_project(spec: str, here: Project | None) -> tuple[Project | None, list[str]]:
-    """The project and the graphs in it that `spec` names: NAME, FILE.json, FILE.json:NAME or FOLDER."""
+    """Return the project and its graphs that `spec` names: NAME, FILE.json, FILE.json:NAME or FOLDER."""
     path, _, name = spec.rpartition(":") if ":" in spec else (spec, "", "")
     if path.endswith(".json"):
         project = Project.read(Path(path))
@@ -140,7 +140,7 @@ def _parse(name: str | None, place: str, base: Path, paths: tuple[Path, ...], pr
 
 
 def _import_file(file: Path) -> ModuleType:
-    """Stored values name their class's module, so a file must get the same name in every process."""
+    """Import a file under the same name in every process, because stored values name their module."""
     root, parts = file.parent, [] if file.stem == "__init__" else [file.stem]
     while (root / "__init__.py").exists():
         root, parts = root.parent, [root.name, *parts]

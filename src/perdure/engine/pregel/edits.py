@@ -38,11 +38,12 @@ def value_of(loop: PregelLoop, name: str) -> Any:
 
 
 def must_wait(loop: PregelLoop, edit: Edit) -> bool:
+    """Whether an edit is a message that would come between a tool call and its reply."""
     return edit.message is not None and bool(messages.open_calls(value_of(loop, MESSAGES)))
 
 
 def writes_for(loop: PregelLoop, edit: Edit) -> Writes:
-    """For those of its fields that this graph has."""
+    """Return an edit's writes, for those of its fields that this graph has."""
     writes = list(copy.deepcopy(edit.values).items())
     if edit.message is not None:
         writes = [(MESSAGES, appended(loop, MESSAGES, [HumanMessage(edit.message, id=edit.id)]))]
@@ -57,7 +58,7 @@ def appended(loop: PregelLoop, name: str, items: list[Any]) -> list[Any]:
 
 
 def state_after(loop: PregelLoop, writes: Writes) -> dict[str, Any]:
-    """What the state would be. It raises what a reducer raises, and changes nothing."""
+    """Return what the state would be. It raises what a reducer raises, and changes nothing."""
     channels = {name: loop.channels[name] for name in state_fields(loop)}
     for name in dict(writes):
         channels[name] = copy.deepcopy(channels[name], {id(MISSING): MISSING})
@@ -66,7 +67,7 @@ def state_after(loop: PregelLoop, writes: Writes) -> dict[str, Any]:
 
 
 def write(loop: PregelLoop, writes: Writes) -> set[str]:
-    """In memory. Returns the fields that it wrote."""
+    """Apply writes in memory, and return the fields that they wrote."""
     task = _algo.PregelTaskWrites((), keys.INPUT, writes, [])
     _algo.apply_writes(
         loop.checkpoint, loop.channels, [task], loop.checkpointer_get_next_version, loop.trigger_to_nodes
@@ -75,7 +76,7 @@ def write(loop: PregelLoop, writes: Writes) -> set[str]:
 
 
 def finish_last_step(loop: PregelLoop, tool_reply: Callable[[str], Any]) -> set[str]:
-    """Before new input: keep what the last step's finished tasks wrote, and close its open tool calls."""
+    """Keep what the last step's finished tasks wrote, and close its open tool calls, before new input."""
     fields, written = state_fields(loop), set[str]()
     for status in read_task_statuses(loop.checkpoint_pending_writes).values():
         if status.finished and (writes := [write for write in status.output if write[0] in fields]):
@@ -106,7 +107,7 @@ def rewritten(
     new_fields: Collection[str],
     transform: Callable[[dict[str, Any]], Mapping[str, Any]],
 ) -> Checkpoint:
-    """The checkpoint with its state replaced by what `transform` makes of it."""
+    """Return the checkpoint with its state replaced by what `transform` makes of it."""
     checkpoint = copy_checkpoint(saved.checkpoint)
     values, versions = checkpoint["channel_values"], checkpoint["channel_versions"]
     deltas = {name: spec for name in new_fields if isinstance(spec := graph.channels[name], DeltaChannel)}

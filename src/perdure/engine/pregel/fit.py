@@ -25,6 +25,8 @@ REMEDY = "Roll the code back, or migrate the thread."
 
 @dataclass
 class Fit:
+    """What stands against running a thread under a new version."""
+
     breaks: list[str] = field(default_factory=list)
     skips: list[str] = field(default_factory=list)
     """New nodes that the thread is already past."""
@@ -34,12 +36,14 @@ class Fit:
 
 @dataclass(frozen=True)
 class FitCheck:
+    """Compares where threads stand under the old version of a graph with the new one."""
+
     old: GraphVersion
     new: GraphVersion
     history: Renames
 
     def of_thread(self, session: Session, saver: Checkpoints, top: CheckpointTuple, *, moves_on: bool) -> Fit:
-        """`moves_on`: a new turn is about to start, so where the thread stood does not matter."""
+        """Check a thread and its subgraphs. If it `moves_on` to a new run, its position does not matter."""
         fit, thread_id = Fit(), top.config["configurable"]["thread_id"]
         fit.breaks += self._misfit_fields(top)
         if moves_on:
@@ -62,6 +66,7 @@ class FitCheck:
         return fit
 
     def _within(self, namespace: str) -> "FitCheck | None":
+        """Return the check for the subgraph at `namespace`, if both versions have it."""
         old: GraphVersion | None = self.old
         new: GraphVersion | None = self.new
         for name in (part.partition(":")[0] for part in namespace.split("|") if not part.isdigit()):
@@ -72,6 +77,7 @@ class FitCheck:
         return FitCheck(old, new, self.history) if old and new else None
 
     def _check_position(self, fit: Fit, saved: CheckpointTuple, is_asking: bool) -> None:
+        """Add to `fit` what has changed about the nodes that a checkpoint stands at."""
         old, new, values = self.old, self.new, saved.checkpoint["channel_values"]
         then, now = renames.to_now(self.history, old.nodes), renames.to_now(self.history, new.nodes)
         triggers = {trigger for node in new.nodes.values() for trigger in node.triggers}
@@ -82,7 +88,7 @@ class FitCheck:
             if after is None:
                 fit.breaks += [] if old.fields else [_no_node(name)]
             elif before:
-                # A task's id is made from its node's triggers, and its questions and keys from that id.
+                # A task's id is made from its node's triggers, and its interrupts and keys from that id.
                 if sorted(renames.channel(each, now) for each in before.triggers) != after.triggers:
                     fit.breaks.append(
                         f"The joins that lead to the node {name!r}, where it stands, have changed."
@@ -118,7 +124,7 @@ class FitCheck:
 
 
 def awaited(values: Mapping[str, Any], writes: Any) -> list[str]:
-    """The nodes that a checkpoint, or its finished tasks' `writes`, has work for."""
+    """Return the nodes that a checkpoint, or its finished tasks' `writes`, has work for."""
     pairs = _by_channel(values, writes)
     sends = [value if isinstance(value, list) else [value] for channel, value in pairs if channel == SENDS]
     names = [each.node for sent in sends for each in sent if isinstance(each, Send)]
@@ -134,7 +140,7 @@ def gone(
     channels: Collection[str],
     now: Mapping[str, str],
 ) -> list[str]:
-    """What is awaited and no longer there. LangGraph would skip it without a word."""
+    """Describe what is awaited and no longer there. LangGraph would skip it without a word."""
     pairs = _by_channel(values, writes)
     return [_no_node(name) for name in awaited(values, writes) if now.get(name, name) not in nodes] or [
         f"The join that leads to the node {channel.rpartition(':')[2]!r}, which has begun, has changed."
@@ -160,7 +166,7 @@ def _is_empty(value: Any) -> bool:
 
 
 def _triggered(version: GraphVersion, saved: CheckpointTuple) -> list[str]:
-    """For an @entrypoint or a bare Pregel, whose channels are not named for their nodes."""
+    """Return the due nodes of an @entrypoint or a bare Pregel, whose channels are not named for nodes."""
     values, versions = saved.checkpoint["channel_values"], saved.checkpoint["channel_versions"]
     seen = saved.checkpoint["versions_seen"]
     return [

@@ -42,7 +42,7 @@ def coerce_context(graph: Pregel[Any, Any, Any, Any], context: Any) -> Any:
 
 
 def server_runtime(store: BaseStore, context: Any) -> Any:
-    """What LangGraph's own server hands to a graph factory that asks for its runtime."""
+    """Make what LangGraph's own server hands to a graph factory that asks for its runtime."""
     from langgraph_sdk.runtime import _ExecutionRuntime
 
     return _ExecutionRuntime(access_context="threads.create_run", store=store, context=context)

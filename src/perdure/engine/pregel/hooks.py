@@ -38,7 +38,7 @@ def checkpoint_id(stock: Any) -> Any:
 
 
 def _scoped(task: Any) -> Any:
-    """The task, with its effects' scope around each of its attempts."""
+    """Return the task with a scope around each of its tries, and as an effect if it is protected."""
     report = current.get(None)
     if report is None:
         return task
@@ -80,7 +80,7 @@ def scratchpad(stock: Any) -> Any:
 
 
 def _checked(pad: Any, ns: str, saved_answers: SavedAnswers) -> Any:
-    """`interrupt()` counts itself just before it takes a saved answer: the moment to see what it asks."""
+    """Check each saved answer as `interrupt()` counts itself, which it does just before taking one."""
 
     def count() -> int:
         index: int = pad.interrupt_counter()

@@ -22,7 +22,7 @@ Graph = Pregel[Any, Any, Any, Any]
 
 
 def shape_of(graph: Graph) -> Shape:
-    """LangGraph never checks a TypedDict, so its annotations are held only to the kind of each field."""
+    """Describe the graph's input. LangGraph never checks a TypedDict, so only its fields' kinds count."""
     validated = graph.context_schema is not None
     if not isinstance(graph, CompiledStateGraph):
         return Shape(validated=validated)
@@ -41,7 +41,7 @@ def shape_of(graph: Graph) -> Shape:
 def check_input(name: str, graph: Graph, input: Any, context: Any, saved: Mapping[str, Any] | None) -> None:
     """Raise `Refused` if the graph's own schemas turn these down. It runs reducers, but no node or router.
 
-    `held` is the state that a later turn comes to. Once saved, a misfit would fail every turn after.
+    `saved` is the state that a later run comes to. Once saved, a misfit would fail every run after.
     """
     try:
         coerce_context(graph, context)
@@ -71,6 +71,7 @@ def check_input(name: str, graph: Graph, input: Any, context: Any, saved: Mappin
 
 
 def describe(error: BaseException) -> str:
+    """Put an error into one line."""
     if isinstance(error, ValidationError):
         problems = [(".".join(map(str, problem["loc"])), problem["msg"]) for problem in error.errors()]
         return brief("; ".join(f"{field}: {message}" if field else message for field, message in problems))
@@ -82,6 +83,7 @@ def _is_model(schema: Any) -> bool:
 
 
 def _is_read_first(graph: CompiledStateGraph[Any, Any, Any, Any]) -> bool:
+    """Whether the whole input schema is read before any node could fill it in."""
     builder = graph.builder
     first = [builder.nodes[end] for start, end in builder.edges if start == START and end in builder.nodes]
     declared = builder.input_schema is not builder.state_schema
@@ -100,7 +102,7 @@ def required_fields(schema: Any) -> list[str]:
 
 
 def kind_of_channel(channel: BaseChannel[Any, Any, Any], *, plain_only: bool = True) -> JsonKind | None:
-    """`plain_only`: None for a field with a reducer, which may take other kinds than it holds."""
+    """Return a field's JSON kind. With `plain_only`, None if it has a reducer, which may take others."""
     if plain_only and not isinstance(channel, LastValue):
         return None
     annotation = channel.ValueType

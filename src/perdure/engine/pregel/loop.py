@@ -1,5 +1,6 @@
-"""LangGraph's own Pregel loop, opened at a thread's latest checkpoint and worked by hand: list the due tasks,
-run some of them, close the step. Subgraphs run inside their task, on LangGraph's loop too.
+"""LangGraph's own Pregel loop, opened at a thread's latest checkpoint and worked by hand.
+
+The caller lists the due tasks, runs some, and closes the step. Subgraphs run inside their task.
 """
 
 import asyncio
@@ -115,6 +116,8 @@ async def open_loop(inputs: LoopInputs) -> AsyncIterator["Loop"]:
 
 
 class Loop:
+    """A thread's open loop. `due` has the tasks of the step that it stands at."""
+
     def __init__(self, inputs: LoopInputs, root: Root, stream: bool) -> None:
         self.inputs, self._root, self._stream = inputs, root, stream
         self._answered: Collection[str] = inputs.attempt.answers.keys()
@@ -146,7 +149,7 @@ class Loop:
         return edits.state_fields(self._root)
 
     def state(self) -> dict[str, Any]:
-        """The fields that a checkpoint would hold. These are the live values, not copies."""
+        """Return the fields that a checkpoint would hold. These are the live values, not copies."""
         channels = self._root.channels
         tracked = (name for name in self.fields if name not in self._untracked)
         return {name: channels[name].get() for name in tracked if channels[name].is_available()}
@@ -189,7 +192,7 @@ class Loop:
         return all(map(self.is_finished, self.due))
 
     def interrupts_of(self, task: PregelTask) -> Sequence[Interrupt]:
-        """The interrupts at which the task last stopped."""
+        """Return the interrupts at which the task last stopped."""
         return self._statuses.get(task.id, TaskStatus()).pending_interrupts
 
     def narrow(self, tasks: Collection[PregelTask]) -> None:
@@ -265,7 +268,7 @@ class Loop:
             await saving
 
     def output(self) -> Any:
-        """What `ainvoke` returns: None if no output channel was ever written."""
+        """Return what `ainvoke` would: None if no output channel was ever written."""
         root = self._root
         names = [root.output_keys] if isinstance(root.output_keys, str) else root.output_keys
         if not self.inputs.attempt.answers and root.checkpoint["channel_versions"].keys().isdisjoint(names):
@@ -307,6 +310,7 @@ class Loop:
         return isinstance(send.arg, dict) and not self._untracked.isdisjoint(send.arg)
 
     def _plan(self) -> None:
+        """List the due tasks, without making them ready to run."""
         root = self._root
         root.tasks = {}
         due = _algo.prepare_next_tasks(
@@ -372,7 +376,7 @@ class Loop:
         return self._root.submit(call, *args, **{**options, "__reraise_on_exit__": False})
 
     def _version_mutated_state(self, written: Collection[str]) -> None:
-        """The PostgreSQL saver skips channels with no new version, and would lose a change made in place."""
+        """Give a new version to values changed in place, or the PostgreSQL saver would skip them."""
         root = self._root
         versions: Any = root.checkpoint["channel_versions"]
         self.inputs.checkpoints.remember_only(root.checkpoint["channel_values"].values())

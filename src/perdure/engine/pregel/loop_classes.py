@@ -72,6 +72,7 @@ class _Watched(PregelLoop):
         self.config[keys.CONF][CALL_SITE] = CallSite(scope, number, first_step, volatile, self.names_now)
 
     def _note_error(self, task_id: str, error: BaseException) -> None:
+        """Note whether the user's own policy has dealt with an error, or an answer has caused it."""
         report, task = current.get(None), self.tasks.get(task_id)
         if report is None or task is None:
             return
@@ -113,7 +114,7 @@ class _Watched(PregelLoop):
         return sorted(set(names).intersection(breakpoints))
 
     def pause_here(self, due: Collection[str], answered: Collection[str]) -> Pause | None:
-        """The static breakpoint that holds this checkpoint, unless a person has lifted it."""
+        """Return the static breakpoint at this checkpoint, unless a person has lifted it."""
         pause_id = InterruptKind.BREAKPOINT.prefix + self.checkpoint["id"]
         if pause_id in answered:
             return None
@@ -124,6 +125,8 @@ class _Watched(PregelLoop):
 
 
 class _WatchedAsync(_Watched, AsyncPregelLoop):
+    """What changes in every async loop that runs under Perdure."""
+
     async def aaccept_push(self, task: Any, write_idx: int, call: Any = None) -> Any:
         note = _note_call(task, call)
         return note(await super().aaccept_push(task, write_idx, call))
@@ -224,7 +227,7 @@ class Nested(_Watched):
         return suppress_it
 
     def _require_nodes(self, history: Renames) -> None:
-        """For a subgraph that a node calls out of sight, which no outline shows."""
+        """Block if nodes are gone from a subgraph that a node calls out of sight of the graph version."""
         values, names = self.checkpoint["channel_values"], renames.to_now(history, self.nodes)
         if gone := fit.gone(values, self.checkpoint_pending_writes, self.nodes, self.channels, names):
             raise cast(Scope, here().scope).exit_with(Blocked(gone[0], fit.REMEDY))
@@ -241,6 +244,8 @@ class Nested(_Watched):
 
 
 class NestedAsync(Nested, _WatchedAsync):
+    """An async subgraph's loop."""
+
     def after_tick(self) -> None:
         if not self.checkpointer:
             self._put_checkpoint_fut = cast(Any, asyncio.get_running_loop().create_future())
@@ -249,6 +254,8 @@ class NestedAsync(Nested, _WatchedAsync):
 
 
 class NestedSync(Nested, SyncPregelLoop):
+    """A sync subgraph's loop."""
+
     def after_tick(self) -> None:
         if not self.checkpointer:
             self._put_checkpoint_fut = concurrent.futures.Future()
@@ -257,6 +264,8 @@ class NestedSync(Nested, SyncPregelLoop):
 
 
 class Root(_WatchedAsync):
+    """The loop of the thread's own graph."""
+
     on_writes: Callable[[str, Writes], None]
     attempt: AttemptInfo
 
@@ -279,12 +288,13 @@ class Root(_WatchedAsync):
 
 
 def mark_edited(metadata: Any, fields: Collection[str]) -> None:
-    """Tell a replay which of a checkpoint's fields do not follow from its parent and the tasks' writes."""
+    """Note for a replay which of a checkpoint's fields do not follow from its parent and the writes."""
     if fields:
         metadata[EDITED] = sorted({*metadata.get(EDITED, ()), *map(printable, fields)})
 
 
 def run_of(saved: CheckpointTuple) -> int:
+    """Return the number of the run that wrote a checkpoint."""
     return cast(int, saved.metadata.get(TURN, 1))
 
 

@@ -22,7 +22,7 @@ from perdure.storage.langgraph.checkpoints import Checkpoints
 
 
 class Rebuilder:
-    """For one line of checkpoints, in order. DeltaChannels are carried along, so that it stays linear."""
+    """Rebuilds one line of checkpoints, in order. It carries DeltaChannels along, to stay linear."""
 
     def __init__(
         self,
@@ -42,7 +42,7 @@ class Rebuilder:
     def open(
         self, saved: CheckpointTuple, next_id: str | None, next_metadata: Mapping[str, Any]
     ) -> dict[str, Any]:
-        """The tasks that today's graph has for this checkpoint, by id."""
+        """Return the tasks that today's graph has for this checkpoint, by id."""
         self._checkpoint, self._next_id = saved.checkpoint, next_id
         values = self._checkpoint["channel_values"]
         follows = self._carried_to == self._checkpoint["id"]
@@ -70,7 +70,7 @@ class Rebuilder:
         )
 
     async def route(self, task: Any, updates: Writes) -> list[tuple[str, Any]]:
-        """What the task's edges and routers write, given that its node made these updates."""
+        """Return what the task's edges and routers write, given that its node made these updates."""
         task.writes.extend(copy.deepcopy(list(updates)))
         output = dict(updates)
         for writer in self.graph.nodes[task.name].writers[1:]:  # the first writes what the node returned
@@ -78,7 +78,7 @@ class Rebuilder:
         return list(task.writes)[len(updates) :]
 
     def apply(self, tasks: Mapping[str, Any], outputs: Mapping[str, tuple[str, Writes]]) -> dict[str, Any]:
-        """The channels' values after these outputs, each with its task's path. DeltaChannels are left out."""
+        """Apply outputs, each with its task's path, and return the channels' values but for DeltaChannels."""
         made = [
             _algo.PregelTaskWrites(tasks[id].path, tasks[id].name, writes, tasks[id].triggers)
             if id in tasks

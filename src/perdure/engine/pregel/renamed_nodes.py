@@ -1,6 +1,6 @@
 """Opening a checkpoint that was made before some of the graph's nodes were renamed.
 
-A task's id is made from its node's name and triggers, and its questions' ids and its effects' keys from that
+A task's id is made from its node's name and triggers, and its interrupts' ids and its effects' keys from that
 id. So for the one step that was under way, a renamed node runs under its old name. Nothing stored changes.
 """
 
@@ -19,7 +19,7 @@ from perdure.core.renames import Renames
 
 
 def adopt(loop: PregelLoop, history: Renames) -> Callable[[], None]:
-    """Returns what to call once the step has been applied."""
+    """Give the loop's due nodes their old names. Return what to call once the step has been applied."""
     nodes, channels = dict(loop.nodes), cast(dict[str, BaseChannel[Any, Any, Any]], loop.channels)
     real_nodes, real_channels = loop.nodes, set(channels)
     triggered, checkpoint = dict(loop.trigger_to_nodes), loop.checkpoint
@@ -57,7 +57,7 @@ def adopt(loop: PregelLoop, history: Renames) -> Callable[[], None]:
 
 
 def _renamed(channel: str, value: Any, names: Mapping[str, str]) -> Any:
-    """A join holds, and is written, the names of the nodes that have reached it."""
+    """Rename the nodes in a Send, or in a join, which holds the names of those that have reached it."""
     if isinstance(value, Send):
         send = copy.copy(value)
         send.node = names.get(value.node, value.node)

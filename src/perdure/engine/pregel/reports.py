@@ -28,6 +28,8 @@ class Edit:
 
 @dataclass(frozen=True)
 class Pause:
+    """A static breakpoint that a graph has stopped at."""
+
     id: str
     where: str
 
@@ -74,8 +76,10 @@ current: ContextVar[TaskReport] = ContextVar("perdure_task_report")
 
 @dataclass(frozen=True)
 class CallSite:
-    """Where a graph was invoked. Its tasks' places are counted from here, not from LangGraph's ids,
-    which change when a RetryPolicy or a graph without checkpoints runs it again."""
+    """Where a graph was invoked, from which its tasks' places are counted.
+
+    LangGraph's ids would not do: they change when a RetryPolicy or a graph without checkpoints runs it again.
+    """
 
     scope: Scope | None
     number: int
@@ -86,4 +90,4 @@ class CallSite:
 
 
 class Answers(dict[str, Any]):
-    """A resume map in which an answer fits only the very question that it names."""
+    """A resume map in which an answer fits only the very interrupt that it names."""

@@ -15,10 +15,12 @@ from perdure.tasks.context import here
 
 
 class SavedAnswers:
+    """A step's interrupts and answers, checked against the graph version that now runs it."""
+
     def __init__(self, step: StepInterrupts, version: str) -> None:
         self.step, self.version = step, version
         self.withdrawn: list[InterruptRecord] = []
-        """In this visit, and yet to be recorded."""
+        """In this attempt, and yet to be recorded."""
 
     @property
     def may_be_outdated(self) -> bool:
@@ -26,7 +28,7 @@ class SavedAnswers:
         return bool(self.step.withdrawn or versions - {self.version, TRUSTED})
 
     def allows(self, id: str, value: Any) -> bool:
-        """Whether the interrupt that now asks `value` may have its saved answer. It may halt the task."""
+        """Whether the interrupt that now asks `value` may have its saved answer. It may block the thread."""
         self.withdraw_if_outdated(id, value)
         record = self.step.standing.get(id)
         if record is None or id not in self.step.answers:
@@ -41,6 +43,7 @@ class SavedAnswers:
         raise scope.exit_with(blocked) if (scope := here().scope) else blocked
 
     def withdraw_if_outdated(self, id: str, value: Any) -> None:
+        """Withdraw an interrupt if, since an edit, its node asks something else."""
         record = self.step.standing.get(id)
         if record and record.version == STALE and not _is_the_same(record, value):
             self.withdrawn.append(self.step.withdraw(id))

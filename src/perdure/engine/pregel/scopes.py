@@ -23,8 +23,10 @@ _NEEDS = ("steps", *RUNNING_COSTS)
 
 
 class BubblingExit(GraphBubbleUp):
-    """A `Halt`, while it passes through LangGraph. That saves nothing for the task, calls no error
-    handler, and lets the task's siblings finish."""
+    """A `TaskExit` on its way through LangGraph.
+
+    LangGraph saves nothing for the task, calls no error handler, and lets the task's siblings finish.
+    """
 
     def __init__(self, exit: TaskExit) -> None:
         super().__init__()
@@ -54,7 +56,7 @@ class Scoped(Runnable[Any, Any]):
     async def astream(
         self, input: Any, config: RunnableConfig | None = None, **kwargs: Any
     ) -> AsyncIterator[Any]:
-        """LangGraph streams a task only to drive its callbacks, and drops the chunks."""
+        """Stream the task. LangGraph does so only to drive its callbacks, and drops the chunks."""
         with self._step() as payer:
             await _apay(payer)
             async for chunk in self._body.astream(input, config, **kwargs):
@@ -91,6 +93,7 @@ class Scoped(Runnable[Any, Any]):
 
     @contextmanager
     def _scope(self) -> Iterator[Scope]:
+        """Open a scope. If a `TaskExit` marks it, that is raised, whatever the task made of it."""
         report, place, attempt = self._report, self._place, self._report.attempt
         scope = Scope(attempt, place.id, self._node, place.parent, report.exits, report.in_flight)
         scope.task, report.scopes[self._task_id] = self._task_id, scope
@@ -118,7 +121,7 @@ class Scoped(Runnable[Any, Any]):
             raise scope.exit if place.is_awaited_by_user else BubblingExit(scope.exit)
 
     def _stops_to_wait(self, scope: Scope, stop: BaseException) -> None:
-        """That run costs no step: the one that goes on from the answer does."""
+        """Set the timers, and refund the step: the run that goes on from the answer pays for it."""
         scope.attempt.time_interrupts(stop, scope.attempt.rules.timers.get(self._node))
         scope.attempt.results.meter.note(scope.payers, steps=-scope.counts["steps paid"])
 

@@ -1,4 +1,4 @@
-"""Telling the event log how the state changes, at a cost that goes with the change and not with the state."""
+"""Emitting how the state changes, at a cost that goes with the change and not with the state."""
 
 import operator
 from collections.abc import Mapping
@@ -12,12 +12,14 @@ from perdure.storage.tables import events, snapshots
 
 
 class StateLog:
+    """Makes a loop's `state` events, against the state as it last logged it."""
+
     def __init__(self, loop: Loop) -> None:
         self._thread_id, self._loop = loop.inputs.attempt.thread.id, loop
         self._remember(loop.state() if loop.inputs.saved else {})
 
     def of_step(self, written: Mapping[str, list[Any]]) -> Change:
-        """Call as a step closes, with what its tasks wrote. The change goes with its checkpoint."""
+        """Return the write that logs a step, to go with its checkpoint. Call it as the step closes."""
         state = self._loop.state()
         changes: list[FieldChange] = [{"field": name} for name in self._before if name not in state]
         for name, value in state.items():
@@ -28,7 +30,7 @@ class StateLog:
         return lambda session: events.append(session, self._thread_id, [draft])
 
     def whole(self) -> Change:
-        """For what no step wrote: an edit, a fork's or a migration's state, or a change made in place."""
+        """Return the write that logs what no step wrote: an edit, a fork, a migration, a change in place."""
         self._remember(state := self._loop.state())
         text = to_json(state)
         return lambda session: snapshots.restate(session, self._thread_id, text)

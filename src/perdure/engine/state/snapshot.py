@@ -1,4 +1,4 @@
-"""What a visit reads before it opens the graph, and reading that while Temporal schedules the visit."""
+"""What an attempt reads before it opens the graph, and reading that while Temporal schedules the attempt."""
 
 import asyncio
 from dataclasses import dataclass
@@ -25,11 +25,13 @@ _MISSES_ALLOWED, _TRY_AGAIN_EVERY = 3, 16
 
 @dataclass(frozen=True)
 class Snapshot:
+    """A thread's latest checkpoint, with what is needed to go on from it."""
+
     checkpoints: Checkpoints
     options: Options
     saved: CheckpointTuple | None
     input: Any
-    """The turn's, if no checkpoint has it yet."""
+    """The run's input, if no checkpoint has it yet."""
     interrupts: StepInterrupts
     updates: Updates
 
@@ -53,7 +55,7 @@ def read_snapshot(session: Session, attempt: AttemptInfo) -> Snapshot:
 
 @dataclass(frozen=True)
 class Ahead:
-    """It holds only if nothing has claimed the thread since the attempt with this token."""
+    """A snapshot being read early. It is good only if nothing has claimed the thread since `token`."""
 
     token: Token
     work: Work
@@ -62,14 +64,14 @@ class Ahead:
 
 
 class ReadAhead:
-    """Temporal mostly hands a thread's next activity to the same worker. If not, this backs off."""
+    """Reads snapshots early, as a thread's next activity mostly comes here. If not, this backs off."""
 
     def __init__(self) -> None:
         self._by_thread: dict[str, Ahead] = {}
         self._misses = 0
 
     def begin(self, attempt: AttemptInfo, work: Work) -> None:
-        """Call as an attempt ends, having made the checkpoint that `work` is for."""
+        """Start reading for `work`. Call it as the attempt that made its checkpoint ends."""
         if self._misses > _MISSES_ALLOWED and self._misses % _TRY_AGAIN_EVERY:
             self._misses += 1
             return

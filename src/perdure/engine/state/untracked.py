@@ -2,7 +2,7 @@
 
 LangGraph keeps them in memory only. Values that can be stored are carried from activity to activity,
 beside the checkpoint, until the run stops. While one cannot be, such as a lock or a connection, the
-activity that has it holds on and runs the following steps itself.
+activity that has it runs the following steps itself.
 """
 
 from typing import Any
@@ -17,6 +17,8 @@ from perdure.storage.tables import untracked
 
 
 class UntrackedValues:
+    """Saves and restores one loop's untracked values."""
+
     def __init__(self, loop: Loop) -> None:
         self._loop, self._inputs, self._thread_id = loop, loop.inputs, loop.inputs.attempt.thread.id
         self._fields = untracked_fields(loop.inputs.graph)
@@ -33,7 +35,7 @@ class UntrackedValues:
             self._loop.restore_untracked(carried.pop(untracked.AT_CHECKPOINT, {}), carried)
 
     def save(self) -> None:
-        """Call as a step closes, so that the values are committed with its checkpoint."""
+        """Commit the storable values with the next checkpoint. Call it as a step closes."""
         if self.is_needed:
             state = self._loop.untracked_state()
             portable = {name: value for name, value in state.items() if can_store(value)}
@@ -41,7 +43,7 @@ class UntrackedValues:
             self._save(untracked.AT_CHECKPOINT, encode(portable))
 
     def storable(self, output: Any) -> Any:
-        """The graph's output, less the untracked values that cannot leave this process."""
+        """Return the graph's output, less the untracked values that cannot leave this process."""
         if not self.has_unstorable or not isinstance(output, dict):
             return output
         return {name: value for name, value in output.items() if name not in self._fields or can_store(value)}

@@ -20,6 +20,8 @@ from perdure.tasks.context import AttemptInfo
 
 @dataclass
 class Updates:
+    """A thread's updates: those still to apply, and those applied at this checkpoint."""
+
     waiting: list[Request]
     made_here: list[Edit]
 
@@ -36,7 +38,7 @@ class Updates:
         return any(each.stage == UpdateStage.QUEUED for each in self.waiting)
 
     async def apply(self, loop: Loop) -> bool:
-        """Whether the state has changed."""
+        """Apply, defer or drop each waiting update, and return whether the state has changed."""
         attempt, saver, is_changed = loop.inputs.attempt, loop.inputs.checkpoints, False
         for request in list(self.waiting):
             edit = _edit(request)
@@ -62,6 +64,7 @@ def _edit(request: Request) -> Edit:
 
 
 def _objection(loop: Loop, graph: Graph, edit: Edit) -> str | None:
+    """Return why the graph cannot take this edit, if it cannot."""
     if not isinstance(graph, CompiledStateGraph) or not loop.fields:
         return "only a StateGraph with named fields has state to edit"
     for name in ["messages"] if edit.message else edit.values:

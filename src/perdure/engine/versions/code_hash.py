@@ -28,6 +28,8 @@ _MOST_OBJECTS = 5000
 
 
 class CodeHash:
+    """The hash of the user's code that one node leads to."""
+
     def __init__(self, node: Any) -> None:
         self._seen: dict[int, Any] = {}
         self._parts: set[bytes] = set()
@@ -41,7 +43,7 @@ class CodeHash:
         self.digest = hashlib.sha256(repr(sorted(self._parts)).encode()).hexdigest()
 
     def _follow(self, found: Any, home: str | None, depth: int) -> None:
-        """`home` is the package of the user's function that led here, if one did."""
+        """Hash `found` and what it leads to. `home` is the package of the user's function that led here."""
         if id(found) in self._seen or len(self._seen) > _MOST_OBJECTS or depth > 50:
             return
         self._seen[id(found)] = found
@@ -67,6 +69,7 @@ class CodeHash:
             self._follow(each, home, depth + 1)
 
     def _function(self, function: FunctionType, home: str | None) -> tuple[str | None, list[Any]]:
+        """Hash a function if it is the user's. Return the home package, and what to follow next."""
         closed = [cell.cell_contents for cell in function.__closure__ or () if _is_filled(cell)]
         module = function.__globals__.get("__name__", "")
         if not self._note_file(module, home):
@@ -92,7 +95,7 @@ class CodeHash:
         return _package(module), [*others, *members]
 
     def _constants(self, values: Any) -> list[Any]:
-        """Hashes those that are plain, and returns the others."""
+        """Hash the values that are plain, and return the others."""
         self._parts.add(ascii([each for each in values if _is_plain(each)]).encode())
         return [each for each in values if not _is_plain(each)]
 
@@ -103,7 +106,7 @@ class CodeHash:
 
 
 def _is_own(module: str, home: str | None) -> bool:
-    """An installed package is the user's own if a node is in it, and not if a node merely calls it."""
+    """Whether a module is the user's. An installed package is if a node is in it, not if one calls it."""
     package = _package(module)
     if package.startswith(_FRAMEWORKS) or package in _LIBRARIES or package in sys.stdlib_module_names:
         return False
@@ -144,7 +147,7 @@ def _nested(code: CodeType) -> Iterator[CodeType]:
 
 @functools.cache
 def _read(file: str | None) -> tuple[bytes, bytes]:
-    """Its hash and its content, as they were when first needed: a deploy may overwrite it later."""
+    """Return a file's hash and content, as they were when first needed: a deploy may overwrite it."""
     try:
         content = Path(file).read_bytes() if file and file.endswith(".py") else b""
     except OSError:
@@ -154,6 +157,7 @@ def _read(file: str | None) -> tuple[bytes, bytes]:
 
 @functools.cache
 def _questions(file: str) -> list[tuple[int, str]]:
+    """Return the line and the hash of each `interrupt(...)` in a file."""
     try:
         calls = [each for each in ast.walk(ast.parse(_read(file)[1])) if isinstance(each, ast.Call)]
     except (SyntaxError, ValueError):

@@ -1,4 +1,4 @@
-"""Drawing up the outline of a compiled graph."""
+"""Computing a compiled graph's version: its shape and the hash of its code."""
 
 import hashlib
 
@@ -14,6 +14,7 @@ from perdure.engine.versions.code_hash import CodeHash
 
 
 def version_of(graph: Graph, build: str = "", within: tuple[Graph, ...] = ()) -> GraphVersion:
+    """Compute a graph's version. `within` has the graphs around it, since a graph may contain itself."""
     builder = graph.builder if isinstance(graph, CompiledStateGraph) else None
     code, nodes = hashlib.sha256(), {}
     for name, node in sorted(graph.nodes.items()):
@@ -33,6 +34,7 @@ def version_of(graph: Graph, build: str = "", within: tuple[Graph, ...] = ()) ->
 
 
 def _next(builder: StateGraph, name: str) -> list[str] | None:  # type: ignore[type-arg]
+    """Return the nodes that may follow `name`, or None if a router does not say."""
     branches = builder.branches.get(name, {}).values()
     if any(branch.ends is None for branch in branches):
         return None

@@ -31,7 +31,7 @@ def adopt(
     new: GraphVersion,
     source: str | None,
 ) -> None:
-    """Record that `new` runs the thread from here on. Raises `Obstacle` if it cannot."""
+    """Record that `new` runs the thread from here on. Raises `Blocked` if it cannot."""
     if thread.code.version != new.version:
         if saved:
             old = versions.load(session, thread.code.version) or new  # a fork's may be of any version
@@ -52,7 +52,7 @@ def adopt(
 
 @dataclass(frozen=True)
 class Upgrade:
-    """One thread, held against a graph that may not be deployed yet. Its methods block."""
+    """Checks or migrates one thread for a graph that may not be deployed yet. Its methods block."""
 
     database: Database
     thread: ThreadRecord
@@ -112,6 +112,7 @@ class Upgrade:
     def _transformed(
         self, old: GraphVersion, saved: CheckpointTuple, migration: Migration
     ) -> CheckpointTuple:
+        """Return the checkpoint after the migration's transform, without saving it."""
         if (transform := migration.transform) is None:
             return saved
         for name, field in old.fields.items():
@@ -149,6 +150,7 @@ class Upgrade:
         once: str,
         by: str | None,
     ) -> None:
+        """Save a migration, once, unless the thread has moved since it was read."""
         thread, at = self.thread, saved.checkpoint["id"]
         before, newer = saved.checkpoint["channel_versions"], after.checkpoint["channel_versions"]
 
