@@ -3,7 +3,7 @@
 `pytest PATH` runs every test under the path, except those marked `soak` or `record`. A bare `pytest` has to
 finish in about five minutes, so it also leaves out these, which `pytest -m more` runs:
 
-- cases on PostgreSQL or in burst mode, where a test has cases on both databases or in both modes
+- everything on PostgreSQL, and the burst cases of a test that runs in both modes
 - tests marked `more`
 - system tests, unless they are marked `sample`
 - the other cases of a test whose mark names some, as `sample(point=["after_call"])` does
@@ -100,6 +100,8 @@ def pytest_collection_modifyitems(items):
 def is_more(item):
     if item.get_closest_marker("soak") or item.get_closest_marker("record"):
         return False
+    if "postgres" in item.fixturenames:
+        return True
     sample = item.get_closest_marker("sample")
     if sample is None and item.path.is_relative_to(ROOT / "tests/system"):
         return True

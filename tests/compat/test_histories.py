@@ -11,7 +11,7 @@ from temporalio.api.history.v1 import History
 
 import perdure
 from perdure.replay import temporal
-from perdure.replay.api import replay_record
+from perdure.replay.api import record_of, replay_record
 from perdure.replay.record import read_file, write_file
 from tests.graphs.counting import NapsBeforeDoubling
 from tests.support.kinds import KINDS
@@ -40,7 +40,7 @@ async def test_record_a_kind_that_has_no_file(perdure_harness, name):
         perdure_harness.mode = kind.mode
         async with perdure_harness._serve({"g": kind.graph}, crash=kind.crash, identity="worker") as client:
             await kind.live(client, name)
-            record = await client.thread(name)._travel.record()
+            record = await record_of(client._backend, name)
         write_file(record.model_copy(update={"histories": tuple(map(anonymous, record.histories))}), path)
     assert (await replay_record(read_file(path), kind.graph, False)).agree
 

@@ -107,7 +107,7 @@ async def rows(client):
             if session.lock_row
             else "SELECT name FROM sqlite_master WHERE type = 'table'"
         )
-        return {t["name"]: session._rows(f"SELECT * FROM {t['name']}", ()) for t in session.rows(sql)}
+        return {t["name"]: session._send(f"SELECT * FROM {t['name']}", ())() for t in session.rows(sql)}
 
     return {name: found for name, found in (await client._database.read(count)).items() if found}
 

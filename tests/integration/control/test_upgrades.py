@@ -111,6 +111,7 @@ BREAKS = {
 
 
 @pytest.mark.parametrize("change", BREAKS)
+@pytest.mark.sample(change=["renamed", "field retyped"])
 async def test_an_incompatible_change_blocks_and_keeps_the_answer_until_a_rollback(perdure_harness, change):
     old, new, why = BREAKS[change]
     id, question = await waiting_on(perdure_harness, old, {"value": "text"})

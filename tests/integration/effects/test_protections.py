@@ -48,6 +48,7 @@ def refunding(done, *errors, **arguments):
 
 
 @pytest.mark.parametrize("nested", [False, True])
+@pytest.mark.sample(nested=[False])
 async def test_an_at_most_once_node_never_runs_twice(protect, nested):
     sent = []
     graph = in_turn(("mail", lambda _: {"log": [sent.append("mail")]}), schema=Countdown)

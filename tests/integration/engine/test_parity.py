@@ -26,6 +26,7 @@ def test_the_reference_set_is_whole():
 
 
 @pytest.mark.parametrize("name", CASES)
+@pytest.mark.sample(name=reference.CASES)
 async def test_a_graph_behaves_as_in_plain_langgraph_and_its_two_replays_agree(harness, name, mode):
     case, ours, plain, progress = CASES[name], Finishes(), Finishes(), []
     async with harness._serve({name: build(case, ours)}, observe=progress.append) as client:

@@ -10,6 +10,7 @@ from langgraph.types import interrupt
 import perdure
 from perdure.core.task_exits import Abort
 from perdure.replay import page
+from perdure.replay.api import replay_thread
 from perdure.tasks.crash_points import Point
 from tests.graphs.counting import NapsBeforeDoubling, counting, last_two
 from tests.support.bank import Bank
@@ -111,7 +112,8 @@ async def test_a_node_that_is_not_deterministic_is_found_only_by_running_it(perd
 @pytest.mark.usefixtures("step_mode")
 async def test_changed_workflow_code_is_found_by_temporal_at_its_step(perdure_harness):
     async with perdure_harness.serve({"g": counting()}) as client:
-        replay = await (await counted(client))._travel.replay(None, False, workflow=NapsBeforeDoubling)
+        thread = await counted(client)
+        replay = await replay_thread(client._backend, thread.id, None, False, workflow=NapsBeforeDoubling)
     assert found(replay) == (4, "temporal", [])
     assert "Nondeterminism" in replay.divergence.problem
 

@@ -172,6 +172,7 @@ async def test_the_queue_waits_for_a_failed_run_and_is_dropped_by_a_cancel(perdu
 
 
 @pytest.mark.parametrize("policy", ["enqueue", "interrupt"])
+@pytest.mark.more
 async def test_runs_that_race_with_the_end_of_others_each_arrive_once_and_in_order(harness, policy):
     async with harness.serve({"g": node(lambda _: {})}) as client:
         thread = await client.start("g", {"log": ["first"]})

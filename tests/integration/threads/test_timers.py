@@ -337,6 +337,7 @@ async def test_a_webhook_is_signed_and_tried_again_under_the_same_id(clock):
     )
 
 
+@pytest.mark.more
 async def test_a_hook_that_keeps_failing_is_given_up_on_and_holds_nothing_up(clock):
     clock.notify = lambda notice: 1 / 0
     async with clock.serve({"g": ASKING}) as client:

@@ -78,7 +78,6 @@ def test_a_second_worker_finishes_what_a_killed_one_began(shell, harness, graph,
 
 
 @pytest.mark.parametrize(("how", "exits"), [(signal.SIGKILL, -9), (signal.SIGINT, 130)])
-@pytest.mark.sample(how=[signal.SIGKILL])
 def test_an_interrupted_run_leaves_no_server_and_is_carried_on(shell, how, exits):
     shell.variables = {"PERDURE_LEASE_SECONDS": "2"}
     shell.write("gated.py", GATED)
