@@ -21,6 +21,7 @@ The names below are public. Every other module, and every name with a leading un
 take the environment's [settings](settings.md). A `Duration` is seconds, a `timedelta`, or text such as
 `"1h30m"`.
 """
+SECTION = re.compile(r"(?m)^(\w+):\n((?: {4}.*\n?)+)")
 Function = ast.FunctionDef | ast.AsyncFunctionDef
 
 
@@ -45,15 +46,18 @@ def locate(thing) -> tuple[str, ast.ClassDef | Function]:
     )
 
 
+def entries(section: str) -> list[str]:
+    return [" ".join(each.split()) for each in re.split(r"\n(?=\S)", inspect.cleandoc("\n" + section))]
+
+
 def prose(node) -> str:
-    """Turn a docstring into Markdown. The entries of a section such as `Args:` become a list."""
+    """Turn a docstring into Markdown. A section such as `Args:` becomes a list; `Attributes:` is left out."""
 
-    def section(match):
-        entries = re.split(r"\n(?=\S)", inspect.cleandoc("\n" + match[2]))
-        items = [re.sub(r"^(\w+):", r"`\1`:", " ".join(each.split())) for each in entries]
-        return "".join([f"{match[1]}:\n\n", *(f"- {each}\n" for each in items)])
+    def as_list(match):
+        items = [re.sub(r"^(\w+):", r"`\1`:", each) for each in entries(match[2])]
+        return "".join([f"{match[1]}:\n\n", *(f"- {each}\n" for each in items)]) * (match[1] != "Attributes")
 
-    return re.sub(r"(?m)^(\w+):\n((?: {4}.*\n?)+)", section, ast.get_docstring(node) or "").strip()
+    return SECTION.sub(as_list, ast.get_docstring(node) or "").strip()
 
 
 def code(node, module: str) -> str:
@@ -84,7 +88,8 @@ def signature(node: Function, module: str) -> str:
 def attributes(node: ast.ClassDef, module: str) -> list[str]:
     """Make a table of the fields, enum members and attributes that `__init__` sets, with their docstrings."""
     bodies = [node.body, *(each.body for each in node.body if getattr(each, "name", "") == "__init__")]
-    rows = []
+    section = dict(SECTION.findall(ast.get_docstring(node) or "")).get("Attributes", "")
+    listed, rows = dict(each.partition(": ")[::2] for each in entries(section)), []
     for body in bodies:
         for line, following in itertools.pairwise([*body, None]):
             if not isinstance(line, ast.Assign | ast.AnnAssign):
@@ -98,7 +103,8 @@ def attributes(node: ast.ClassDef, module: str) -> list[str]:
             for each in getattr(target, "elts", [target]):
                 name = ast.unparse(each)
                 if (body is node.body or name.startswith("self.")) and not re.match(r"(self\.)?_", name):
-                    cells = f"`{name.removeprefix('self.')}{kind}{default}`", " ".join(str(text).split())
+                    name = name.removeprefix("self.")
+                    cells = f"`{name}{kind}{default}`", listed.get(name) or " ".join(str(text).split())
                     rows.append("| {} | {} |".format(*(cell.replace("|", r"\|") for cell in cells)))
     return ["\n".join(["| Attribute | Notes |", "|---|---|", *rows])] if rows else []
 

@@ -6,8 +6,6 @@ import shlex
 import signal
 import sysconfig
 
-import pytest
-
 from tests.support.shell import ROOT
 
 SECTIONS = re.split(r"(?m)^## ", (ROOT / "docs/tutorial/first-thread.md").read_text())[1:]
@@ -31,7 +29,6 @@ def follow(section, shell):
             interrupt_id = found[1]
 
 
-@pytest.mark.more
 def test_the_tutorial_goes_as_it_says(shell, postgres, perdure_harness):
     *on_one_machine, deploy = SECTIONS
     path = os.pathsep.join([sysconfig.get_path("scripts"), os.environ["PATH"]])
