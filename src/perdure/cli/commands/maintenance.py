@@ -58,10 +58,8 @@ async def migrate(
 ) -> Exit:
     """Bring threads to a new version of their graph."""
     chosen = one(target, ignore)
-    graph, wanted = (
-        served(chosen, chosen.load(), None, lend=False),
-        _migration(migration, rename or (), answers),
-    )
+    graph = served(chosen, chosen.load(), None, lend=False)
+    wanted = _migration(migration, rename or (), answers)
     client = await cli.connect(apply_env=False)
     found = await client.migrate(graph.name, graph, wanted, ids=ids or (), dry_run=dry_run, by=by)
     cli.screen.result(found, reports.findings, "unchanged", "thread")

@@ -1,7 +1,8 @@
-"""Doing what a request asks: start the thread, send a turn, or answer. Each is safe to do twice."""
+"""Doing what a request asks: start the thread, send an input, or answer. Each is safe to do twice."""
 
 import time
 from dataclasses import dataclass
+from functools import partial
 
 from ag_ui.core import ResumeEntry, RunAgentInput
 
@@ -49,6 +50,7 @@ class Action:
                 f"Thread {thread_id!r} belongs to the graph {record.run.graph!r}. Use another threadId."
             )
         planner = Planner(self.request, await self._shape())
+        save = partial(agui_runs.save, backend, thread_id, run_id)
         run = await agui_runs.find(backend, thread_id, run_id)
         if run is None and is_rejoining:
             raise Unknown(f"Thread {thread_id!r} has no run {run_id!r} to rejoin. Leave out Last-Event-ID.")
@@ -61,18 +63,16 @@ class Action:
                 self.graph, first.input, id=thread_id, config=config, by=access.caller.name
             )
             first.input, first.ends_from = None, 1
-            run = await agui_runs.save(backend, thread_id, run_id, first)
+            run = await save(first)
         at = access.on_thread(thread_id, await access.find(thread_id))
         if run is None:
             may_edit = at.record.state in ENDED and not self.request.resume
             end = await agui_runs.log_end(backend, thread_id)
             graph = await reads.graph_version(backend, at.record)
-            run = await agui_runs.save(
-                backend, thread_id, run_id, planner.later(end, graph, may_edit=may_edit)
-            )
+            run = await save(planner.later(end, graph, may_edit=may_edit))
         if run.ends_from is None:
             try:
-                run = await agui_runs.save(backend, thread_id, run_id, await self._act(at, run))
+                run = await save(await self._act(at, run))
             except Exception:
                 await agui_runs.forget(backend, thread_id, run_id)
                 raise
@@ -93,10 +93,8 @@ class Action:
         if record is None or record.lifecycle.stage is Stage.REJECTED:
             return True
         config = self.access.config_for(record.id, None)
-        if (
-            record.info.fingerprint
-            != StartRequest(record.id, self.graph, first.input, None, config).fingerprint
-        ):
+        again = StartRequest(record.id, self.graph, first.input, None, config)
+        if record.info.fingerprint != again.fingerprint:
             return False
         return await agui_runs.may_be_first(self.access.backend, record.id, self.request.run_id)
 
@@ -139,9 +137,8 @@ class Action:
             if status.state in ENDED:
                 raise Invalid(refusal.reason) from None
             if not status.interrupts:
-                raise Declined(
-                    "busy", f"The thread is {status.state}. Send this again once it has finished."
-                ) from None
+                reason = f"The thread is {status.state}. Send this again once it has finished."
+                raise Declined("busy", reason) from None
             ids = brief(", ".join(each.id for each in status.interrupts))
             reason = f"A message is no answer, and was not taken. Resume these interrupts first: {ids}."
             raise Declined("interrupt_open", reason) from None
