@@ -22,7 +22,7 @@ from temporalio.worker import (
     WorkerDeploymentConfig,
 )
 
-from perdure.activities import Bookkeeping, GraphTasks, Judging, Notifying, Pruning
+from perdure.activities import Bookkeeping, Deciding, GraphTasks, Notifying, Pruning
 from perdure.control import delivery
 from perdure.control.backend import Backend
 from perdure.core.errors import Refused, Unavailable
@@ -117,9 +117,9 @@ def _activities(
     def shared(rules: Rules) -> list[Any]:
         notify = bool(rules.notify or settings.webhook_url)
         authorizer = AuthorizerCaller(rules.authorizer, loop)
-        judging = Judging(database, settings.signing_key, authorizer, notify, latest)
+        deciding = Deciding(database, settings.signing_key, authorizer, notify, latest)
         notifying = Notifying(database, settings, rules.notify, loop)
-        return [books.register, books.suspend, books.finish, books.rejoin, judging.decide, notifying.notify]
+        return [books.register, books.suspend, books.finish, books.rejoin, deciding.decide, notifying.notify]
 
     activities = {settings.task_queue: [*shared(Rules()), Pruning(backend).prune]}
     for graph in graphs:

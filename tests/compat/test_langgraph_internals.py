@@ -17,7 +17,7 @@ from perdure.engine import patches
 from perdure.engine.pregel import loop_classes
 from perdure.engine.pregel.loop import open_loop
 from perdure.storage.langgraph import checkpoints
-from perdure.threads import history
+from perdure.storage.langgraph.records import SENDS
 from tests.graphs import reference
 from tests.support.graphs import at_once
 from tests.support.shell import ROOT
@@ -82,7 +82,7 @@ def test_the_reserved_channel_names_are_as_we_spell_them():
     assert {keys.INTERRUPT, keys.TASKS, keys.RESUME, keys.RETURN} < checkpoints._FIELD_NAMES.keys()
     assert keys.ERROR == "__error__"
     assert f"{renames.BRANCH}bump" in reference.linear().compile().channels
-    assert history.SENDS == keys.TASKS
+    assert SENDS == keys.TASKS
     joined = (
         at_once(("a", lambda _: {}), ("b", lambda _: {}))
         .add_node("c", lambda _: {})

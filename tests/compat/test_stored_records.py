@@ -14,12 +14,12 @@ from pydantic import TypeAdapter
 
 import perdure
 from perdure.core.lifecycle import Stage, Stop
+from perdure.core.types.agui import AguiRun
 from perdure.core.types.shape import Shape
 from perdure.engine.loader.targets import Target
 from perdure.engine.pregel.loop_classes import _EDITS
 from perdure.replay.record import Record, read_file, write_file
 from perdure.storage.schema import scripts
-from perdure.storage.tables.agui_runs import Run
 from perdure.storage.tables.answers import VerdictKind
 from perdure.storage.tables.ledger import Phase
 from perdure.storage.tables.requests import UpdateStage
@@ -29,7 +29,7 @@ from tests.compat.pinned import fields_of, losses, pinned
 from tests.compat.serverless import EXECUTION, serverless
 from tests.compat.test_identifiers import chain, pays
 
-MODELS = {"AG-UI run": Run, "export": Record, "input shape": Shape, "target": Target}
+MODELS = {"AG-UI run": AguiRun, "export": Record, "input shape": Shape, "target": Target}
 ENUMS = {
     "crash point": Point,
     "effect state": Phase,

@@ -3,17 +3,17 @@
 from typing import Any
 
 from perdure.control.backend import Backend
-from perdure.core.types.agui import LogEnd, Run
+from perdure.core.types.agui import AguiRun, LogEnd
 from perdure.core.types.status import Event
 from perdure.storage.database import Session
 from perdure.storage.tables import agui_runs, events, snapshots
 
 
-async def find(backend: Backend, thread_id: str, run_id: str) -> Run | None:
+async def find(backend: Backend, thread_id: str, run_id: str) -> AguiRun | None:
     return await backend.database.read(lambda session: agui_runs.find(session, thread_id, run_id))
 
 
-async def save(backend: Backend, thread_id: str, run_id: str, run: Run) -> Run:
+async def save(backend: Backend, thread_id: str, run_id: str, run: AguiRun) -> AguiRun:
     """Store a run, and return the record that stands, which may be that of an identical request."""
     return await backend.database.write(lambda session: agui_runs.save(session, thread_id, run_id, run))
 
@@ -40,7 +40,7 @@ async def log_end(backend: Backend, thread_id: str) -> LogEnd:
     return await backend.database.read(read)
 
 
-async def origin(backend: Backend, thread_id: str, run: Run) -> tuple[dict[str, Any], Event | None]:
+async def origin(backend: Backend, thread_id: str, run: AguiRun) -> tuple[dict[str, Any], Event | None]:
     """Return the state at the run's origin, and the last status before it that could end the run."""
 
     def read(session: Session) -> tuple[dict[str, Any], Event | None]:

@@ -74,6 +74,6 @@ async def _for_each(
             options = Options(None, {})
         options = in_config(options, served.rules.credentials)
         async with served.open(thread.id, options, DatabaseStore(database)) as graph:
-            upgrade = Upgrade(database, thread, graph, served.outline(graph), served.source)
+            upgrade = Upgrade(database, thread, graph, served.version_for(graph), served.source)
             found.append(await asyncio.to_thread(act, upgrade))
     return found

@@ -16,7 +16,7 @@ from perdure.core.metrics import STEP_SECONDS
 from perdure.core.task_exits import Abort, AwaitAnswer, Backoff, Blocked
 from perdure.core.types.rules import EVERY_QUESTION
 from perdure.effects.approval import RejectedCall
-from perdure.engine.faults import causes
+from perdure.engine.failures import causes
 from perdure.engine.pregel.helpers import is_entry_task, is_interrupt_id
 from perdure.engine.pregel.inputs import describe
 from perdure.engine.pregel.loop import Loop

@@ -22,7 +22,7 @@ from perdure.core.task_exits import Blocked
 from perdure.core.text import brief
 from perdure.core.types.graph_version import GraphVersion
 from perdure.engine import planner, stop
-from perdure.engine.faults import explain, passing_fault
+from perdure.engine.failures import explain, passing_fault
 from perdure.engine.loader import credentials
 from perdure.engine.loader.served import BrokenFactory, ServedGraph, config_for
 from perdure.engine.pregel.helpers import is_entry_task
@@ -235,7 +235,7 @@ def _bursts(step: Step, loop: Loop, planned: Outcome) -> bool:
 async def _prepare(step: Step, snapshot: Snapshot, graph: Graph) -> LoopInputs | Outcome:
     """Check and admit the thread, and return what opens its loop. An outcome means that it cannot run."""
     attempt, thread, writer = step.attempt, step.attempt.thread, step.attempt.writer
-    saved, answers, version = snapshot.saved, snapshot.interrupts.answers, step.served.outline(graph)
+    saved, answers, version = snapshot.saved, snapshot.interrupts.answers, step.served.version_for(graph)
     checkpoints = snapshot.checkpoints.behind(writer.write)
     lent = attempt.rules.credentials
     context = credentials.in_context(snapshot.options.context, graph.context_schema, lent)

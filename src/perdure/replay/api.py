@@ -34,7 +34,7 @@ async def replay_thread(
     backend: Backend, thread_id: str, graph: Any, execute: bool, *, apart: bool = False, **options: Any
 ) -> Replay:
     """Replay a thread. `apart` runs that on an OS thread of its own, leaving the caller's event loop free."""
-    from perdure.replay.comparing import compare
+    from perdure.replay.comparison import compare
     from perdure.storage.langgraph.store import DatabaseStore
 
     record = await record_of(backend, thread_id)
@@ -65,7 +65,7 @@ async def replay_export(path: str | os.PathLike[str], graph: Any, *, execute: bo
 
 
 async def replay_record(record: Record, graph: Any, execute: bool) -> Replay:
-    from perdure.replay.comparing import compare
+    from perdure.replay.comparison import compare
 
     settings = load_settings()
     artifacts = ArtifactStore(settings.artifacts, cipher_for(settings.encryption_key))

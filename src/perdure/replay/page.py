@@ -6,7 +6,7 @@ from typing import Any
 
 from perdure.core.text import printable
 from perdure.core.types.replay import Change, Divergence, Mechanism, Replay, Step
-from perdure.replay import wording
+from perdure.replay import summaries
 from perdure.threads.history import path_of
 
 _POLICY = "default-src 'none'; style-src 'unsafe-inline'"
@@ -31,7 +31,7 @@ def render(replay: Replay) -> str:
     ]
     body = [
         _tag("p", "eyebrow", "Perdure replay of thread ", _tag("b", "", replay.thread), f" ({replay.graph})"),
-        _tag("h1", "agree" if replay.agree else "differ", wording.verdict(replay)),
+        _tag("h1", "agree" if replay.agree else "differ", summaries.verdict(replay)),
         *(_tag("p", "note", note) for note in replay.notes),
         *([_divergence(replay.divergence)] if replay.divergence else []),
         _tag(
@@ -65,7 +65,7 @@ def _mechanism(name: str, what: str, did: Mechanism | None) -> _Markup:
         facts = {
             "Ran again": did.ran_again,
             "Reused": did.reused,
-            "Read": wording.size(did.bytes_read),
+            "Read": summaries.size(did.bytes_read),
             "Took": f"{did.seconds:.2f} s",
         }
     pairs = (part for term, fact in facts.items() for part in (_tag("dt", "", term), _tag("dd", "", fact)))
@@ -79,11 +79,11 @@ def _step(step: Step, with_run: bool, is_first_to_differ: bool) -> _Markup:
         summary = _tag("summary", "", f"{len(changes) - _SHOWN} more")
         changes[_SHOWN:] = [_tag("details", "", summary, *changes[_SHOWN:])]
     within = f"in {path_of(step.namespace)}: " if step.namespace else ""
-    title = _tag("span", "dim", within), _tag("b", "", wording.title(step))
+    title = _tag("span", "dim", within), _tag("b", "", summaries.title(step))
     right = [
         _tag("p", "title", *title, _tag("code", "dim", step.checkpoint or "")),
-        *(_tag("p", "mark", wording.answer(each, _WIDTH)) for each in step.answers),
-        *(_tag("p", "mark", wording.effect(each)) for each in step.effects),
+        *(_tag("p", "mark", summaries.answer(each, _WIDTH)) for each in step.answers),
+        *(_tag("p", "mark", summaries.effect(each)) for each in step.effects),
         *changes,
         *([_tag("p", "dim" if step.agree else "differ", step.note)] if step.note else []),
     ]
@@ -95,12 +95,12 @@ def _step(step: Step, with_run: bool, is_first_to_differ: bool) -> _Markup:
 
 
 def _event(event: dict[str, Any], with_run: bool) -> _Markup:
-    attempts, is_dim = event.get("attempts") or 0, wording.is_bookkeeping(event)
+    attempts, is_dim = event.get("attempts") or 0, summaries.is_bookkeeping(event)
     return _tag(
         "p",
         "event dim" if is_dim else "event",
-        _tag("code", "ids dim", wording.event_ids(event, with_run)),
-        _tag("b" if event["kind"] == "activity" else "mark", "", wording.event_name(event)),
+        _tag("code", "ids dim", summaries.event_ids(event, with_run)),
+        _tag("b" if event["kind"] == "activity" else "mark", "", summaries.event_name(event)),
         _tag("span", "", event["outcome"] or ""),
         *([_tag("mark", "", f"attempt {attempts}")] if attempts > 1 else []),
         *([_tag("span", "dim", event["worker"])] if event.get("worker") and not is_dim else []),
@@ -108,7 +108,7 @@ def _event(event: dict[str, Any], with_run: bool) -> _Markup:
 
 
 def _change(each: Change) -> _Markup:
-    sign, text = wording.change(each, _WIDTH)
+    sign, text = summaries.change(each, _WIDTH)
     return _tag("pre", {"+": "added", "-": "removed", "~": "changed"}[sign], f"{sign} {text}")
 
 

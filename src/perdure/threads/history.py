@@ -10,10 +10,9 @@ from perdure.core.errors import Refused
 from perdure.core.renames import BRANCH, JOIN
 from perdure.core.text import brief
 from perdure.core.types.replay import Change, Checkpoint
-from perdure.storage.langgraph.records import CONTROL, StoredCheckpoint
+from perdure.storage.langgraph.records import CONTROL, SENDS, START, StoredCheckpoint
 from perdure.threads.diffs import differences
 
-START, SENDS = "__start__", "__pregel_tasks"
 _PULL, _PUSH = "~__pregel_pull, ", "~__pregel_push, "
 
 

@@ -9,7 +9,7 @@ import httpx
 import pytest
 import requests
 
-from perdure.engine.faults import passing_fault
+from perdure.engine.failures import passing_fault
 
 
 def httpx_status(status, **headers):

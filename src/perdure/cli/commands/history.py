@@ -31,7 +31,7 @@ from perdure.core.errors import Refused
 from perdure.core.text import brief
 from perdure.engine.loader.project import Project
 from perdure.engine.loader.targets import Target
-from perdure.replay import page, wording
+from perdure.replay import page, summaries
 
 if TYPE_CHECKING:
     from perdure.cli.invocation import Invocation
@@ -77,7 +77,7 @@ async def replay(
     from perdure.replay.record import read_file
 
     if execute:
-        from perdure.replay.comparing import EXECUTE_WARNING
+        from perdure.replay.comparison import EXECUTE_WARNING
 
         cli.screen.note(EXECUTE_WARNING, "yellow")
     if await _is_a_file(cli, source):
@@ -102,7 +102,7 @@ async def replay(
             Path(html).write_text(page.render(report), encoding="utf-8")
         except OSError as error:
             raise Refused(f"Cannot write {html}: {error.strerror}.") from None
-        cli.screen.result(report, f"{wording.verdict(report)} The report is in {html}.")
+        cli.screen.result(report, f"{summaries.verdict(report)} The report is in {html}.")
     return Exit.DONE if report.agree else Exit.FAILED
 
 
@@ -118,7 +118,7 @@ async def export(
     if cli.screen.as_json:
         cli.screen.json({"id": id, "file": str(path)})
     else:
-        size = wording.size(path.stat().st_size)
+        size = summaries.size(path.stat().st_size)
         cli.screen.say(f"Wrote {path} ({size}). It holds the thread's data, unencrypted.")
         cli.screen.hint("Replay it with", f"perdure replay {shlex.quote(str(path))} --graph FILE.py:graph")
 

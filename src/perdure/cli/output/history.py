@@ -8,7 +8,7 @@ from perdure.cli.output.screen import Rows, Screen
 from perdure.core.text import brief, printable, readable
 from perdure.core.types.replay import Change, Checkpoint, Replay, Step
 from perdure.core.types.status import Effect
-from perdure.replay import wording
+from perdure.replay import summaries
 
 _SIGNS = {"+": "green", "-": "red", "~": "yellow"}
 _WIDTH, _SHOWN = 60, 5
@@ -19,7 +19,7 @@ def history(screen: Screen, checkpoints: Sequence[Checkpoint]) -> None:
         screen.note("This thread has no checkpoint yet.")
     for each in checkpoints:
         indent = "    " * len(each.namespace.split("|")) if each.namespace else ""
-        ran, label = wording.names(each.ran) or "(input)", wording.label(each.namespace, each.step)
+        ran, label = summaries.names(each.ran) or "(input)", summaries.label(each.namespace, each.step)
         facts = f"  {each.id}" + (
             f"  {each.created_at.astimezone():%Y-%m-%d %H:%M:%S}" if each.created_at else ""
         )
@@ -28,7 +28,7 @@ def history(screen: Screen, checkpoints: Sequence[Checkpoint]) -> None:
         for line in [*_changes(each.changes, 100, 20), *notes]:
             screen.print(Text(f"{indent}  ") + line)
     if last := next((each for each in reversed(checkpoints) if not each.namespace), None):
-        screen.say(f"Next: {wording.names(last.next) or 'nothing'}", "dim")
+        screen.say(f"Next: {summaries.names(last.next) or 'nothing'}", "dim")
 
 
 def effects_ahead(screen: Screen, effects: Sequence[Effect]) -> None:
@@ -48,7 +48,7 @@ def replay(screen: Screen, report: Replay) -> None:
     rows: Rows = [
         [
             Text("✓", "green") if step.agree else Text("✗", "bold red"),
-            wording.label(step.namespace, step.step),
+            summaries.label(step.namespace, step.step),
             _temporal(step, with_run),
             _langgraph(step),
         ]
@@ -58,13 +58,13 @@ def replay(screen: Screen, report: Replay) -> None:
     screen.say("")
     for name, did in (("Temporal", report.temporal), ("LangGraph", report.langgraph)):
         if did:
-            read = f" read {wording.size(did.bytes_read)} in {did.seconds:.2f} s."
+            read = f" read {summaries.size(did.bytes_read)} in {did.seconds:.2f} s."
             screen.print(Text.assemble((name, "bold"), read))
             screen.print(Text.assemble(("  Ran again: ", "dim"), did.ran_again))
             screen.print(Text.assemble(("  Reused:    ", "dim"), did.reused))
     for note in report.notes[report.executed :]:  # the first was shown before the nodes ran
         screen.print(Text(note, "yellow"))
-    screen.say(f"\n{wording.verdict(report)}", "bold green" if report.agree else "bold red")
+    screen.say(f"\n{summaries.verdict(report)}", "bold green" if report.agree else "bold red")
     if found := report.divergence:
         screen.say(found.problem + (" Recorded → replayed:" if found.diff else ""))
         for line in _changes(found.diff, 300, 20):
@@ -74,10 +74,13 @@ def replay(screen: Screen, report: Replay) -> None:
 def _temporal(step: Step, with_run: bool) -> Text:
     lines = []
     for event in step.events:
-        if not wording.is_bookkeeping(event):
+        if not summaries.is_bookkeeping(event):
             attempts = f" attempt {event['attempts']}" if (event.get("attempts") or 0) > 1 else ""
-            name = brief(wording.event_name(event), _WIDTH), "bold" if event["kind"] == "activity" else "cyan"
-            ids, outcome = wording.event_ids(event, with_run), brief(event["outcome"] or "", _WIDTH)
+            name = (
+                brief(summaries.event_name(event), _WIDTH),
+                "bold" if event["kind"] == "activity" else "cyan",
+            )
+            ids, outcome = summaries.event_ids(event, with_run), brief(event["outcome"] or "", _WIDTH)
             worker = f" {brief(event['worker'], 40)}" if event.get("worker") else ""
             lines.append(
                 Text.assemble((f"{ids} ", "dim"), name, f" {outcome}", (attempts, "yellow"), (worker, "dim"))
@@ -87,16 +90,18 @@ def _temporal(step: Step, with_run: bool) -> Text:
 
 def _langgraph(step: Step) -> Text:
     lines = [
-        Text.assemble((brief(wording.title(step), 100), "bold"), (f" {(step.checkpoint or '')[:13]}", "dim"))
+        Text.assemble(
+            (brief(summaries.title(step), 100), "bold"), (f" {(step.checkpoint or '')[:13]}", "dim")
+        )
     ]
-    lines += [Text(printable(wording.answer(each, _WIDTH)), "cyan") for each in step.answers]
-    lines += [Text(printable(wording.effect(each)), "magenta") for each in step.effects]
+    lines += [Text(printable(summaries.answer(each, _WIDTH)), "cyan") for each in step.answers]
+    lines += [Text(printable(summaries.effect(each)), "magenta") for each in step.effects]
     lines += _changes(step.changes, _WIDTH, _SHOWN)
     lines += [Text(printable(step.note), "dim" if step.agree else "red")] if step.note else []
     return Text("\n").join(lines)
 
 
 def _changes(changes: Sequence[Change], width: int, most: int) -> list[Text]:
-    worded = (wording.change(each, width) for each in changes[:most])
+    worded = (summaries.change(each, width) for each in changes[:most])
     lines = [Text.assemble((sign, _SIGNS[sign]), f" {text}") for sign, text in worded]
     return lines + ([Text(f"… {len(changes) - most} more: use --json", "dim")] if len(changes) > most else [])

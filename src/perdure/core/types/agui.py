@@ -5,7 +5,7 @@ from typing import Any
 
 
 @dataclass
-class Run:
+class AguiRun:
     """One AG-UI request, as a stretch of the event log. Stored as JSON: add only fields with defaults."""
 
     asks: str
@@ -32,5 +32,5 @@ class LogEnd:
     head: int
     last_step_closed: int
     state: dict[str, Any]
-    last_sent: Run | None
+    last_sent: AguiRun | None
     """The latest AG-UI run that gave the thread an input."""

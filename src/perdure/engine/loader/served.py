@@ -88,7 +88,7 @@ class ServedGraph:
                     self._by_thread.popitem(last=False)
             yield graph
 
-    def outline(self, graph: Graph) -> GraphVersion:
+    def version_for(self, graph: Graph) -> GraphVersion:
         """Return the graph's version, which is computed once."""
         if id(graph) not in self._versions:
             self._versions[id(graph)] = version_of(graph, self._build_id)
@@ -98,7 +98,7 @@ class ServedGraph:
     @property
     def version(self) -> str | None:
         """The version's id, or None for a factory that makes a graph for each thread."""
-        return self.outline(self._graph).version if self._graph else None
+        return self.version_for(self._graph).version if self._graph else None
 
     def forget(self, thread_id: str) -> None:
         self._by_thread.pop(thread_id, None)

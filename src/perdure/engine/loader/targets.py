@@ -8,7 +8,7 @@ import traceback
 from collections.abc import Collection, Sequence
 from pathlib import Path
 from types import ModuleType
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from pydantic import BaseModel, ConfigDict
 
@@ -16,9 +16,6 @@ from perdure.core.errors import Refused
 from perdure.core.settings import load_settings
 from perdure.core.text import brief
 from perdure.engine.loader.project import FILE_NAME, Project
-
-if TYPE_CHECKING:
-    from perdure.engine.loader.served import ServedGraph
 
 _FORMS = f"[NAME=]FILE.py:attr, [NAME=]module:attr, or a graph's name in {FILE_NAME}"
 
@@ -53,11 +50,6 @@ class Target(BaseModel):
                 raise Refused(f"{where} has no {self.attribute!r}.{_suggestion(module)}")
             found = getattr(found, part)
         return found
-
-    def served(self, graph: object, build: str | None, *, lend: bool = True) -> "ServedGraph":
-        from perdure.engine.loader.served import from_target
-
-        return from_target(self, graph, build, lend=lend)
 
 
 def resolve(specs: Sequence[str], ignore: Collection[str] = ()) -> list[Target]:

@@ -17,8 +17,8 @@ from perdure.core.types.shape import kind_of
 from perdure.storage.database import Session
 from perdure.storage.langgraph import rows
 from perdure.storage.langgraph.checkpoints import Checkpoints
+from perdure.storage.langgraph.records import SENDS
 from perdure.storage.tables import interrupts
-from perdure.threads.history import SENDS
 
 REMEDY = "Roll the code back, or migrate the thread."
 

@@ -12,7 +12,7 @@ from perdure.core.errors import Invalid, Refused, Unknown
 from perdure.core.interrupts import InterruptKind
 from perdure.core.lifecycle import Stage
 from perdure.core.text import brief
-from perdure.core.types.agui import Run
+from perdure.core.types.agui import AguiRun
 from perdure.core.types.shape import Shape
 from perdure.core.types.status import ENDED, State
 from perdure.core.types.thread import ThreadRecord
@@ -38,7 +38,7 @@ class Action:
     graph: str
     request: RunAgentInput
 
-    async def perform(self, *, is_rejoining: bool) -> tuple[ThreadAccess, Run]:
+    async def perform(self, *, is_rejoining: bool) -> tuple[ThreadAccess, AguiRun]:
         """Carry the request out, unless its record says that it has been, and return the run to stream."""
         access, backend = self.access, self.access.backend
         thread_id, run_id = self.request.thread_id, checked_name("run id", self.request.run_id)
@@ -88,7 +88,7 @@ class Action:
             raise Unknown(f"Unknown graph {name!r}. No worker has served any yet: start `perdure worker`.")
         return listing.shape
 
-    async def _is_start(self, first: Run, record: ThreadRecord | None) -> bool:
+    async def _is_start(self, first: AguiRun, record: ThreadRecord | None) -> bool:
         """Return whether the request starts the thread, or an identical one has and is not yet recorded."""
         if record is None or record.lifecycle.stage is Stage.REJECTED:
             return True
@@ -98,7 +98,7 @@ class Action:
             return False
         return await agui_runs.may_be_first(self.access.backend, record.id, self.request.run_id)
 
-    async def _act(self, at: ThreadAccess, run: Run) -> Run:
+    async def _act(self, at: ThreadAccess, run: AguiRun) -> AguiRun:
         """Give the run's answers, then its input, and note from which event on it may end."""
         if run.input is not None:
             at.require_owner()
@@ -121,7 +121,7 @@ class Action:
         )
         return run
 
-    async def _send(self, at: ThreadAccess, run: Run, *, may_queue: bool) -> int:
+    async def _send(self, at: ThreadAccess, run: AguiRun, *, may_queue: bool) -> int:
         """Send the run's input, and return its turn. `may_queue` lets it wait behind an answered run."""
         if may_queue and (await at.thread.status()).stopping:
             await at.thread.wait()

@@ -8,7 +8,7 @@ from ag_ui.core import RunAgentInput
 
 from perdure.core.codec.digest import digest
 from perdure.core.text import brief
-from perdure.core.types.agui import LogEnd, Run
+from perdure.core.types.agui import AguiRun, LogEnd
 from perdure.core.types.graph_version import GraphVersion
 from perdure.core.types.shape import Shape
 from perdure.gateway.agui import messages
@@ -31,10 +31,10 @@ class Planner:
         said = [(each["id"], messages.gist(each)) for each in self._history if each["role"] == "user"][-1:]
         self.asks = digest(said, json.dumps([resume, self._given], sort_keys=True))
 
-    def first(self) -> Run:
+    def first(self) -> AguiRun:
         """Plan the run that starts the thread."""
         values = {name: value for name, value in self._state.items() if self._takes(name)}
-        run = Run(self.asks, input=self._input(values, self._history), messages=self._history, turn=1)
+        run = AguiRun(self.asks, input=self._input(values, self._history), messages=self._history, turn=1)
         if dropped := sorted(self._state.keys() - values.keys() - {FIELD}):
             run.warnings.append(
                 f"The graph's input has no field {brief(', '.join(dropped))}, so that was left out."
@@ -43,7 +43,7 @@ class Planner:
             run.warnings.append(f"The graph has no field {FIELD!r}. Give its input as the request's state.")
         return run
 
-    def later(self, end: LogEnd, graph: GraphVersion | None, *, may_edit: bool) -> Run:
+    def later(self, end: LogEnd, graph: GraphVersion | None, *, may_edit: bool) -> AguiRun:
         """Plan a run on an existing thread. With `may_edit`, a changed state alone makes a new input."""
         state, last, closed = end.state, end.last_sent, end.last_step_closed
         held = state[FIELD] if isinstance(state.get(FIELD), list) else []
@@ -52,7 +52,7 @@ class Planner:
         new = self._new_messages(transcript, [*transcript, *(last.messages if last else ())])
         edits = self._edits(state, graph)
 
-        run = Run(self.asks, origin=closed, after=end.head)
+        run = AguiRun(self.asks, origin=closed, after=end.head)
         run.messages = [*unsaved, *new] if self._is_chat else self._history
         run.is_out_of_order = self._is_chat and not messages.keeps_order(
             self._history, [*transcript, *run.messages]

@@ -9,7 +9,7 @@ from ag_ui import core as ui
 
 from perdure.control import agui_runs, reads
 from perdure.core.errors import Unknown
-from perdure.core.types.agui import Run
+from perdure.core.types.agui import AguiRun
 from perdure.core.types.status import Event, State
 from perdure.gateway.agui import messages, resumes
 from perdure.gateway.agui.translator import Translator
@@ -61,7 +61,7 @@ def started(thread_id: str, run_id: str) -> ui.BaseEvent:
 class Stream:
     """The response to one run: the event log from its origin, translated, until the run ends."""
 
-    def __init__(self, at: ThreadAccess, run_id: str, run: Run, seen: int) -> None:
+    def __init__(self, at: ThreadAccess, run_id: str, run: AguiRun, seen: int) -> None:
         self._at, self._run_id, self._run, self._numbering = at, run_id, run, Numbering(seen)
         self.has_ended = False
 

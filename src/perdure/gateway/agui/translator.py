@@ -6,7 +6,7 @@ from typing import Any
 from ag_ui import core as ui
 
 from perdure.core import state_changes
-from perdure.core.types.agui import Run
+from perdure.core.types.agui import AguiRun
 from perdure.core.types.status import ENDED, Event
 from perdure.gateway.agui import messages
 from perdure.gateway.agui.messages import FIELD
@@ -16,7 +16,7 @@ from perdure.gateway.agui.transcript import Events, Transcript
 class Translator:
     """Translates one run's events, starting from the `state` at its origin."""
 
-    def __init__(self, run: Run, state: dict[str, Any]) -> None:
+    def __init__(self, run: AguiRun, state: dict[str, Any]) -> None:
         self._run, self._state = run, state
         self._steps: dict[str, str] = {}
         """The names of those that are open. A client refuses two of one name."""

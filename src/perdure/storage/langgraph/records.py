@@ -13,6 +13,8 @@ TURN = "perdure_turn"
 EDITED = "perdure_edited"
 """Keys of a checkpoint's metadata."""
 
+START, SENDS = "__start__", "__pregel_tasks"
+"""The channels of the input, and of pending `Send`s."""
 CONTROL = frozenset({"__error__", "__error_source_node__", "__interrupt__", "__resume__"})
 """Writes that are not a task's output."""
 

@@ -3,19 +3,19 @@
 import json
 
 from perdure.core.text import to_json
-from perdure.core.types.agui import Run
+from perdure.core.types.agui import AguiRun
 from perdure.storage.database import Private, Session
 from perdure.storage.tables import threads
 
 
-def find(session: Session, thread_id: str, run_id: str) -> Run | None:
+def find(session: Session, thread_id: str, run_id: str) -> AguiRun | None:
     row = session.row(
         "SELECT run_json FROM perdure_agui_runs WHERE thread_id = ? AND id = ?", [thread_id, run_id]
     )
-    return Run(**json.loads(row["run_json"])) if row else None
+    return AguiRun(**json.loads(row["run_json"])) if row else None
 
 
-def last_sent(session: Session, thread_id: str) -> Run | None:
+def last_sent(session: Session, thread_id: str) -> AguiRun | None:
     """Return the latest run that gave the thread an input."""
     sql = (
         "SELECT id FROM perdure_agui_runs WHERE thread_id = ? AND turn IS NOT NULL ORDER BY turn DESC LIMIT 1"
@@ -24,7 +24,7 @@ def last_sent(session: Session, thread_id: str) -> Run | None:
     return find(session, thread_id, row["id"]) if row else None
 
 
-def save(session: Session, thread_id: str, run_id: str, run: Run) -> Run:
+def save(session: Session, thread_id: str, run_id: str, run: AguiRun) -> AguiRun:
     """Store a run under the thread's row lock. Return the one that stands, maybe an identical request's."""
     threads.get(session, thread_id, lock=True)
     first = find(session, thread_id, run_id)

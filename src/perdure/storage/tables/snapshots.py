@@ -8,8 +8,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from perdure.core.codec.secrets import redact_json
-from perdure.core.state_changes import FieldChange, between
-from perdure.core.state_changes import changed as changed
+from perdure.core.state_changes import FieldChange, between, changed
 from perdure.core.text import to_json
 from perdure.storage.database import Private, Session
 from perdure.storage.tables import events

@@ -6,7 +6,8 @@ from typing import Any
 
 from perdure.core.text import brief, counted, readable
 from perdure.core.types.replay import Change, Replay, Step
-from perdure.threads.history import START, path_of
+from perdure.storage.langgraph.records import START
+from perdure.threads.history import path_of
 
 
 def verdict(replay: Replay) -> str:
