@@ -2,7 +2,6 @@
 
 import asyncio
 import concurrent.futures
-import functools
 import runpy
 import sys
 import threading
@@ -148,13 +147,8 @@ def _deployment(settings: Settings) -> WorkerDeploymentConfig | None:
 async def _wake_blocked(backend: Backend, graphs: Sequence[ServedGraph]) -> None:
     """Wake threads that another version blocked. This worker may be the rollback that they wait for."""
     for graph in graphs:
-        find = functools.partial(
-            threads.blocked_by_other_version,
-            task_queue=backend.settings.task_queue,
-            graph=graph.name,
-            version=graph.version,
-        )
-        for thread_id in await backend.database.read(find):
+        which = backend.settings.task_queue, graph.name, graph.version
+        for thread_id in await backend.database.read(threads.blocked_by_other_version, *which):
             await delivery.wake(backend, thread_id, None)
 
 
@@ -180,11 +174,7 @@ class _Poller(threading.Thread):
     """Temporal's workers, one for each queue, on an event loop that no node can block."""
 
     def __init__(
-        self,
-        client: Client,
-        activities: dict[str, list[Any]],
-        lease: float,
-        options: dict[str, Any],
+        self, client: Client, activities: dict[str, list[Any]], lease: float, options: dict[str, Any]
     ) -> None:
         super().__init__(name="perdure-temporal", daemon=True)
         self._client, self._activities, self._lease, self._options = client, activities, lease, options

@@ -24,11 +24,6 @@ from perdure.threads import requests, runs, suspension, transitions
 MAX_SHOWN_BYTES = 4096
 """An interrupt or a result over this size stays out of Temporal's history."""
 MAX_SHOWN_INTERRUPTS = 100
-_ENDINGS = {
-    State.COMPLETED: Trigger.COMPLETED,
-    State.FAILED: Trigger.FAILED,
-    State.CANCELLED: Trigger.CANCELLED,
-}
 
 
 class Bookkeeping:
@@ -41,15 +36,11 @@ class Bookkeeping:
     async def register(self, request: m.Register) -> m.Registered:
         def change(session: Session) -> m.Registered:
             thread = _take_on(session, request, read_start(request, self._settings.signing_key))
-            lease = self._settings.lease_seconds
-            start = m.Start(
-                graph=thread.run.graph, execution=thread.execution, lease_seconds=lease, show_result=True
-            )
-            ended = (
-                _ending(session, thread.id, thread.state, thread.lifecycle.reason, True)
-                if thread.state in ENDED
-                else None
-            )
+            graph, lease = thread.run.graph, self._settings.lease_seconds
+            start = m.Start(graph=graph, execution=thread.execution, lease_seconds=lease, show_result=True)
+            if thread.state not in ENDED:
+                return m.Registered(start=start)
+            ended = _ending(session, thread.id, thread.state, thread.lifecycle.reason, True)
             return m.Registered(start=start, ended=ended)
 
         try:
@@ -68,7 +59,7 @@ class Bookkeeping:
         self._latest.append(execution.thread)
 
         def change(session: Session) -> m.Ended:
-            transitions.apply(session, execution, _ENDINGS[request.state], request.reason)
+            transitions.apply(session, execution, Trigger[request.state.name], request.reason)
             if following := runs.following(session, execution):
                 return m.Ended(state=request.state, next=following)
             thread = threads.find(session, execution.thread)

@@ -36,12 +36,9 @@ class Notifying:
         """Try each waiting notice once. The workflow's timer brings the next try."""
 
         def read(session: Session) -> list[Notice]:
-            thread = threads.find(session, execution.thread)
-            return (
-                notices.undelivered(session, thread.id, thread.run.graph, thread.state not in ENDED)
-                if thread
-                else []
-            )
+            if (thread := threads.find(session, execution.thread)) is None:
+                return []
+            return notices.undelivered(session, thread.id, thread.run.graph, thread.state not in ENDED)
 
         failures = [await self._fails(notice) for notice in await self._database.write(read)]
         return m.Agenda(has_notices=any(failures))

@@ -98,9 +98,7 @@ def store_answers(session: Session, thread_id: str, signal: Signal, signing_key:
 
 def _request(id: str, kind: str, body: str | None) -> NewRequest:
     example, optional, required = _REQUESTS[kind]
-    given = _object(
-        "{}" if body in ("", "null") else body, f"{kind} signal", example, {"by", *optional, *required}
-    )
+    given = _object(_or_empty(body), f"{kind} signal", example, {"by", *optional, *required})
     if missing := [key for key in required if key not in given]:
         raise Refused(f"The {kind} signal needs {missing[0]!r}. Send {example}.")
     by = given.pop("by", None)
@@ -130,12 +128,8 @@ def _stored(body: str | None, key: str) -> str | None:
 
 
 def _answer(signal: Signal) -> NewAnswer:
-    given = _object(
-        signal.body,
-        "answer signal",
-        _ANSWER,
-        {"interrupt_id", "value", "by", "roles", "expires", "signature"},
-    )
+    keys = {"interrupt_id", "value", "by", "roles", "expires", "signature"}
+    given = _object(signal.body, "answer signal", _ANSWER, keys)
     if not isinstance(given.get("interrupt_id"), str) or "value" not in given:
         raise Refused(f"The answer signal needs an interrupt_id and a value. Send {_ANSWER}.")
     if InterruptKind.of(given["interrupt_id"]) is InterruptKind.BREAKPOINT:
@@ -146,14 +140,16 @@ def _answer(signal: Signal) -> NewAnswer:
 
 
 def _resumes(signal: Signal) -> list[NewAnswer]:
-    given = (
-        {} if signal.body in ("", "null") else _object(signal.body, "resume signal", '{"by": "NAME"}', {"by"})
-    )
+    given = _object(_or_empty(signal.body), "resume signal", '{"by": "NAME"}', {"by"})
     if not signal.pauses:
         raise Refused("The thread was not paused at a breakpoint when the resume signal arrived.")
     return [
         NewAnswer(f"{signal.id}-{n}", pause, None, given.get("by")) for n, pause in enumerate(signal.pauses)
     ]
+
+
+def _or_empty(body: str | None) -> str | None:
+    return "{}" if body in ("", "null") else body
 
 
 def _object(body: str | None, what: str, example: str, keys: set[str]) -> dict[str, Any]:

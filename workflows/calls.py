@@ -63,14 +63,10 @@ class Leases:
         """Run tasks, or plan. Temporal retries only a lost attempt: a node's errors come back as outcomes."""
         # From the clock, so that tokens still grow in a workflow run that takes over an open thread.
         self.sequence = max(self.sequence + 1, workflow.time_ns() // 1000)
-        node = work.node if work else None
+        # The activity's type is what Temporal's UI shows. A node must not take a reserved name.
+        name = PLAN if work is None else work.node or "node"
         outcome: Outcome = await workflow.execute_activity(
-            # The activity's type is what Temporal's UI shows.
-            PLAN
-            if node is None
-            else f"node {node}"
-            if node.startswith(("perdure.", "__"))
-            else node or "node",
+            f"node {name}" if work and name.startswith(("perdure.", "__")) else name,
             Advance(execution=self._execution, sequence=self.sequence, work=work, faults=faults),
             result_type=Outcome,
             heartbeat_timeout=timedelta(seconds=self.seconds),

@@ -28,11 +28,8 @@ class Signals:
     @workflow.signal
     def resume(self, *arguments: Any) -> None:
         """Lift a pause, or go past the static breakpoint that holds the thread now."""
-        pauses = tuple(
-            each.id
-            for each in self._open_interrupts()
-            if InterruptKind.of(each.id) is InterruptKind.BREAKPOINT
-        )
+        ids = [each.id for each in self._open_interrupts()]
+        pauses = tuple(id for id in ids if InterruptKind.of(id) is InterruptKind.BREAKPOINT)
         self._signals.receive(m.RESUME_SIGNAL, arguments, pauses)
 
     @workflow.signal

@@ -67,14 +67,12 @@ async def answer(
             await reconciler.reconcile(backend, await backend.thread(thread_id))
             raise _no_workflow(thread_id)
 
+    def recorded(session: Session) -> Verdict | None:
+        return answer_table.verdict_on(session, thread_id, new.id)
+
     async def decide(objection: str | None) -> Verdict:
         verdict = await backend.database.write(lambda s: answers.decide(s, thread_id, new.id, objection))
-        verdict = verdict or await waits.briefly(
-            backend,
-            thread_id,
-            lambda s: answer_table.verdict_on(s, thread_id, new.id),
-            AUTHORIZER_WAIT_SECONDS,
-        )
+        verdict = verdict or await waits.briefly(backend, thread_id, recorded, AUTHORIZER_WAIT_SECONDS)
         if verdict is None:
             raise Unavailable(
                 "No worker is up to ask the authorizer, so the answer was not taken. Start one first."
@@ -91,11 +89,8 @@ async def request(
     """Deliver a request. If it gives an ended thread more to do, launch the workflow too."""
     new, before = NewRequest(uuid.uuid4().hex, kind, body, by), await backend.thread(thread_id)
     await backend.temporal()
-    may_reopen, number = (
-        kind in ("send", "compensate"),
-        runs.next_execution(after=before.execution.number + 1),
-    )
-    if may_reopen:
+    number = runs.next_execution(after=before.execution.number + 1)
+    if may_reopen := kind in ("send", "compensate"):
         await reconciler.reconcile(backend, before)
 
     def store(session: Session) -> Request | None:
@@ -141,9 +136,8 @@ async def _signal_request(backend: Backend, thread_id: str, new: NewRequest) -> 
     if (await backend.thread(thread_id)).state in ENDED:
         return
     if not await launch.signal(backend, thread_id, new.kind, {"order_id": new.id}):
-        now = await reconciler.reconcile(
-            backend, await backend.thread(thread_id), trust_absence=new.kind == "cancel"
-        )
+        now = await backend.thread(thread_id)
+        now = await reconciler.reconcile(backend, now, trust_absence=new.kind == "cancel")
         if now.state not in ENDED and now.lifecycle.stage is not Stage.REGISTERED:
             raise _no_workflow(thread_id)
 

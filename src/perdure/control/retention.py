@@ -1,6 +1,5 @@
 """Retention: its Schedule, and removing ended threads from both the database and Temporal."""
 
-import functools
 import time
 from collections.abc import Callable
 from datetime import timedelta
@@ -85,8 +84,7 @@ async def prune(
         heartbeat()
         try:
             if only_checkpoints:
-                trim = functools.partial(retention.trim, thread_id=id, before=before, remove=not dry_run)
-                trimmed += await database.write(trim)
+                trimmed += await database.write(retention.trim, id, before, remove=not dry_run)
             else:
                 await delete(backend, id, before, dry_run=dry_run)
                 gone.append(id)

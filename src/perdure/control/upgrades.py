@@ -1,7 +1,6 @@
 """Checking or migrating all of a graph's threads for a deploy."""
 
 import asyncio
-import functools
 from collections.abc import Callable, Collection
 from typing import TYPE_CHECKING, Any
 
@@ -69,7 +68,7 @@ async def _for_each(
     served = target if isinstance(target, ServedGraph) else ServedGraph(name, target)
     for thread in chosen:
         try:
-            options = await database.read(functools.partial(run_table.read_options, thread_id=thread.id))
+            options = await database.read(run_table.read_options, thread.id)
         except BadValue:
             options = Options(None, {})
         options = in_config(options, served.rules.credentials)

@@ -25,13 +25,10 @@ def call_back(
     def run() -> None:
         try:
             value = function(argument)
-            if inspect.isawaitable(value):
-                rest = finish(value)
-                value = (
-                    asyncio.run(rest)
-                    if is_blocking_it
-                    else asyncio.run_coroutine_threadsafe(rest, loop).result()
-                )
+            if inspect.isawaitable(value) and is_blocking_it:
+                value = asyncio.run(finish(value))
+            elif inspect.isawaitable(value):
+                value = asyncio.run_coroutine_threadsafe(finish(value), loop).result()
             outcome.set_result(value)
         except BaseException as error:
             outcome.set_exception(error)

@@ -8,6 +8,7 @@ from typing import Any
 
 from perdure.core.errors import Refused
 
+_PROTOCOLS = ("OTEL_EXPORTER_OTLP_TRACES_PROTOCOL", "OTEL_EXPORTER_OTLP_PROTOCOL")
 _ENDPOINTS = ("OTEL_EXPORTER_OTLP_ENDPOINT", "OTEL_EXPORTER_OTLP_TRACES_ENDPOINT")
 
 
@@ -83,9 +84,7 @@ def _exporter(kind: str) -> Any:
         from opentelemetry.sdk.trace.export import ConsoleSpanExporter
 
         return ConsoleSpanExporter(out=sys.stderr)
-    protocol = os.environ.get("OTEL_EXPORTER_OTLP_TRACES_PROTOCOL") or os.environ.get(
-        "OTEL_EXPORTER_OTLP_PROTOCOL"
-    )
+    protocol = next(filter(None, map(os.environ.get, _PROTOCOLS)), None)
     name = kind if kind != "otlp" else "otlp_proto_grpc" if protocol == "grpc" else "otlp_proto_http"
     for found in entry_points(group="opentelemetry_traces_exporter", name=name):
         return found.load()()

@@ -165,11 +165,8 @@ def _checked_request(kind: str, body: dict[str, Any]) -> tuple[str | None, Any, 
         key = None if key is None else checked_name("request id", key)
         return key, body.get("input"), {"input": body.get("input"), "if_busy": policy}
     if kind == "callback":
-        return (
-            checked_name("callback's name", body.get("name")),
-            body.get("value"),
-            {"value": body.get("value")},
-        )
+        value = body.get("value")
+        return checked_name("callback's name", body.get("name")), value, {"value": value}
     if kind == "update":
         values, message = body.get("values"), body.get("message")
         if not isinstance(values, dict | None) or not isinstance(message, str | None):

@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Protocol, TypeVar
+from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec, Protocol, TypeVar
 
 from perdure.core.codec.cipher import MARK, Cipher
 from perdure.core.errors import Unavailable
@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from langgraph.checkpoint.serde.base import SerializerProtocol
     from langgraph.store.base import BaseStore
 
+P = ParamSpec("P")
 T = TypeVar("T")
 Row = dict[str, Any]
 Lazy = Callable[[], T]
@@ -90,12 +91,18 @@ class Session(ABC):
         sql = f"UPDATE {table} SET {', '.join(changes)} WHERE {' AND '.join(matches)}"
         self.send(sql, [*columns.values(), *where.values()])
 
-    def insert(self, table: str, conflict: str = "DO NOTHING", /, **columns: Any) -> int:
-        return self.execute(_insertion(table, conflict, columns), list(columns.values()))
+    def insert(self, table: str, /, **columns: Any) -> int:
+        """Insert a row unless its key is taken, and return how many were inserted."""
+        return self.execute(_insertion(table, "DO NOTHING", columns), list(columns.values()))
 
     def put(self, table: str, conflict: str = "DO NOTHING", /, **columns: Any) -> None:
         """Queue an INSERT without waiting for it."""
         self.send(_insertion(table, conflict, columns), list(columns.values()))
+
+    def upsert(self, table: str, key: Row, /, **columns: Any) -> None:
+        """Queue an INSERT that sets `columns` instead if a row with this primary `key` exists."""
+        changes = ", ".join(f"{name} = excluded.{name}" for name in columns)
+        self.put(table, f"({', '.join(key)}) DO UPDATE SET {changes}", **key, **columns)
 
     def _sealed(self, parameters: Sequence[Any]) -> list[Any]:
         return [self._seal(each.value) if type(each) is Private else each for each in parameters]
@@ -225,11 +232,13 @@ class Database(ABC):
         """Ask the database once. Raises `Unavailable` if it does not answer."""
         return bool(await self.offload(lambda: self.read_sync(lambda s: s.row("SELECT 1"), patience=0)))
 
-    async def read(self, query: Callable[[Session], T]) -> T:
-        return await self.offload(lambda: self.read_sync(query))
+    async def read(self, query: Callable[Concatenate[Session, P], T], *args: P.args, **kw: P.kwargs) -> T:
+        """Call `query` with a session and these arguments, as `read_sync` does, off the event loop."""
+        return await self.offload(lambda: self.read_sync(lambda session: query(session, *args, **kw)))
 
-    async def write(self, change: Callable[[Session], T]) -> T:
-        return await self.offload(lambda: self.write_sync(change))
+    async def write(self, change: Callable[Concatenate[Session, P], T], *args: P.args, **kw: P.kwargs) -> T:
+        """Call `change` with a session and these arguments, as `write_sync` does, off the event loop."""
+        return await self.offload(lambda: self.write_sync(lambda session: change(session, *args, **kw)))
 
     def begin(self, call: Callable[[], T]) -> "Future[T]":
         """Start `call` on the database's own threads, for a caller with no event loop."""

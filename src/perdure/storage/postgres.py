@@ -178,9 +178,8 @@ class _Session(Session):
         self._connection.execute(sql)
 
     def describe(self) -> str:
-        version = f"PostgreSQL {self._connection.info.parameter_status('server_version') or ''}".split(" (")[
-            0
-        ]
+        number = (self._connection.info.parameter_status("server_version") or "").partition(" (")[0]
+        version = f"PostgreSQL {number}"
         return version if _is_direct(self._connection) else f"{version}, through a pooler"
 
     def has_table(self, name: str) -> bool:

@@ -109,10 +109,8 @@ class Waker:
             eager = {id for id, each in self._sleepers.items() if any(one.at_any_commit for one in each)}
         found = self._database.read_sync(lambda session: events.marks(session, watched))
         before, self._marks = self._marks, {id: found.get(id) for id in watched}
-        self._wake(
-            {
-                id: id in eager or not (mark and (old := before.get(id)) and old[1] == mark[1])
-                for id, mark in self._marks.items()
-                if id in eager or id not in before or before[id] != mark
-            }
-        )
+        news = dict.fromkeys(eager, True)
+        for id, mark in self._marks.items():
+            if id not in eager and (id not in before or before[id] != mark):
+                news[id] = not (mark and (old := before.get(id)) and old[1] == mark[1])
+        self._wake(news)

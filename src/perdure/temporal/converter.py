@@ -61,11 +61,8 @@ class _Sealing(PayloadCodec):
 
 
 def unsealed(payload: Payload, cipher: Cipher) -> Payload:
-    return (
-        Payload.FromString(cipher.open(payload.data))
-        if payload.metadata.get("encoding") == _SEALED
-        else payload
-    )
+    is_sealed = payload.metadata.get("encoding") == _SEALED
+    return Payload.FromString(cipher.open(payload.data)) if is_sealed else payload
 
 
 def converter(cipher: Cipher) -> DataConverter:

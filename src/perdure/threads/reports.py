@@ -95,13 +95,8 @@ def _answers(session: Session, thread_id: str) -> _Trail:
         if each.verdict and not (each.verdict == "accepted" and is_implied):
             roles = ", ".join(json.loads(each.roles_json))
             said = brief(readable(each.data)) + (f" as {brief(roles)}" if roles else "")
-            yield (
-                each.sent_at,
-                each.verdict,
-                each.sender,
-                each.interrupt_id,
-                f"{said}. {each.reason or ''}".strip(),
-            )
+            detail = f"{said}. {each.reason or ''}".strip()
+            yield each.sent_at, each.verdict, each.sender, each.interrupt_id, detail
 
 
 def _decisions(session: Session, thread_id: str) -> _Trail:

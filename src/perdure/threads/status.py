@@ -22,6 +22,7 @@ def read_status(session: Session, thread: ThreadRecord, typed: bool) -> Status:
     life, state, reason = thread.lifecycle, thread.state, thread.lifecycle.reason
     if not asked and not life.is_held and state in (State.WAITING, State.PAUSED, State.BLOCKED):
         state, reason = State.RUNNING, None  # answered since `thread` was read
+    listed = [each for each in asked if each.kind.is_listed]
     waits = [interrupt for interrupt in asked if interrupt.kind is InterruptKind.WAIT]
     wakes_at = min((wait.expires_at for wait in waits if wait.expires_at), default=None)
     deadline = None if state in ENDED else timer_table.deadline(session, thread.id)
@@ -30,11 +31,7 @@ def read_status(session: Session, thread: ThreadRecord, typed: bool) -> Status:
         graph=thread.run.graph,
         state=state,
         reason=reason,
-        interrupts=[
-            each.as_interrupt(_value(each, typed))
-            for each in asked
-            if each.kind.is_listed and not life.is_ending
-        ],
+        interrupts=[] if life.is_ending else [each.as_interrupt(_value(each, typed)) for each in listed],
         stopping=life.stopping.value if life.stopping and state is State.RUNNING else None,
         turn=thread.run.number,
         queued_turns=run_table.count_queued(session, thread.id),

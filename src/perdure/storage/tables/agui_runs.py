@@ -9,19 +9,12 @@ from perdure.storage.tables import threads
 
 
 def find(session: Session, thread_id: str, run_id: str) -> AguiRun | None:
-    row = session.row(
-        "SELECT run_json FROM perdure_agui_runs WHERE thread_id = ? AND id = ?", [thread_id, run_id]
-    )
-    return AguiRun(**json.loads(row["run_json"])) if row else None
+    return _select(session, thread_id, "id = ?", run_id)
 
 
 def last_sent(session: Session, thread_id: str) -> AguiRun | None:
     """Return the latest run that gave the thread an input."""
-    sql = (
-        "SELECT id FROM perdure_agui_runs WHERE thread_id = ? AND turn IS NOT NULL ORDER BY turn DESC LIMIT 1"
-    )
-    row = session.row(sql, [thread_id])
-    return find(session, thread_id, row["id"]) if row else None
+    return _select(session, thread_id, "turn IS NOT NULL ORDER BY turn DESC LIMIT 1")
 
 
 def save(session: Session, thread_id: str, run_id: str, run: AguiRun) -> AguiRun:
@@ -30,14 +23,8 @@ def save(session: Session, thread_id: str, run_id: str, run: AguiRun) -> AguiRun
     first = find(session, thread_id, run_id)
     if first and (first.ends_from is not None or run.ends_from is None):
         return first
-    session.insert(
-        "perdure_agui_runs",
-        "(thread_id, id) DO UPDATE SET turn = excluded.turn, run_json = excluded.run_json",
-        thread_id=thread_id,
-        id=run_id,
-        turn=run.turn,
-        run_json=Private(to_json(run)),
-    )
+    key = {"thread_id": thread_id, "id": run_id}
+    session.upsert("perdure_agui_runs", key, turn=run.turn, run_json=Private(to_json(run)))
     return run
 
 
@@ -45,3 +32,8 @@ def forget(session: Session, thread_id: str, run_id: str) -> None:
     """Delete a run whose request was not carried out."""
     if (run := find(session, thread_id, run_id)) and run.ends_from is None:
         session.execute("DELETE FROM perdure_agui_runs WHERE thread_id = ? AND id = ?", [thread_id, run_id])
+
+
+def _select(session: Session, thread_id: str, where: str, *values: str) -> AguiRun | None:
+    sql = f"SELECT run_json FROM perdure_agui_runs WHERE thread_id = ? AND {where}"
+    return AguiRun(**json.loads(stored)) if (stored := session.value(sql, [thread_id, *values])) else None

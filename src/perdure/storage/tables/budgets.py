@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from perdure.core.types.limits import KINDS, Budget
-from perdure.storage.database import Lazy, Session
+from perdure.storage.database import Lazy, Row, Session
 
 WHOLE = ""
 """In place of an agent's name."""
@@ -27,12 +27,7 @@ class Account:
 
 def accounts_lazily(session: Session, thread_id: str) -> Lazy[dict[str, Account]]:
     rows = session.send("SELECT * FROM perdure_budgets WHERE thread_id = ? ORDER BY agent", [thread_id])
-    return lambda: {
-        row["agent"]: Account(
-            {kind: row[kind] for kind in KINDS}, json.loads(row["limits_json"]), row["revision"]
-        )
-        for row in rows()
-    }
+    return lambda: {row["agent"]: _account(row) for row in rows()}
 
 
 def accounts(session: Session, thread_id: str) -> dict[str, Account]:
@@ -50,11 +45,10 @@ def set_limits(session: Session, thread_id: str, agent: str, budget: Budget, *, 
     account = accounts(session, thread_id).get(agent)
     before = account.limits if account else {}
     limits = before | budget._limits() if replace else budget._limits() | before
-    session.put(
-        "perdure_budgets",
-        "(thread_id, agent) DO UPDATE SET limits_json = excluded.limits_json, revision = excluded.revision",
-        thread_id=thread_id,
-        agent=agent,
-        limits_json=json.dumps(limits),
-        revision=(account.revision if account else 0) + (limits != before),
-    )
+    revision = (account.revision if account else 0) + (limits != before)
+    key = {"thread_id": thread_id, "agent": agent}
+    session.upsert("perdure_budgets", key, limits_json=json.dumps(limits), revision=revision)
+
+
+def _account(row: Row) -> Account:
+    return Account({kind: row[kind] for kind in KINDS}, json.loads(row["limits_json"]), row["revision"])

@@ -19,11 +19,8 @@ class Listing:
 
 def publish(session: Session, task_queue: str, listings: Iterable[Listing]) -> None:
     for listing in sorted(listings, key=lambda listing: listing.name):
-        session.execute(
-            "INSERT INTO perdure_graphs VALUES (?, ?, ?, ?) ON CONFLICT (task_queue, name) "
-            "DO UPDATE SET shape_json = excluded.shape_json, source_json = excluded.source_json",
-            [task_queue, listing.name, listing.shape.model_dump_json(), listing.source],
-        )
+        key, shape = {"task_queue": task_queue, "name": listing.name}, listing.shape.model_dump_json()
+        session.upsert("perdure_graphs", key, shape_json=shape, source_json=listing.source)
 
 
 def look_up(session: Session, task_queue: str, name: str) -> Listing | None:

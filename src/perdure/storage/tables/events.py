@@ -17,7 +17,7 @@ STATUS, STATE = "status", "state"
 
 PAGE = 500
 _ROWS_AT_ONCE = 1000
-_COLUMNS = "number, at, type, data_json"
+_SELECT = "SELECT number, at, type, data_json FROM perdure_events WHERE thread_id = ?"
 
 
 @dataclass
@@ -61,34 +61,26 @@ def holds(session: Session, thread_id: str, draft: Draft) -> bool:
 
 
 def after(session: Session, thread_id: str, number: int, limit: int = PAGE) -> list[Event]:
-    sql = f"SELECT {_COLUMNS} FROM perdure_events WHERE thread_id = ? AND number > ? ORDER BY number LIMIT ?"
-    return [_event(row) for row in session.rows(sql, [thread_id, number, limit])]
+    return _select(session, thread_id, "number > ? ORDER BY number LIMIT ?", number, limit)
 
 
 def between(session: Session, thread_id: str, type: str, first: int, last: int) -> list[Event]:
-    sql = (
-        f"SELECT {_COLUMNS} FROM perdure_events WHERE thread_id = ? AND type = ? "
-        "AND number BETWEEN ? AND ? ORDER BY number"
+    return _select(
+        session, thread_id, "type = ? AND number BETWEEN ? AND ? ORDER BY number", type, first, last
     )
-    return [_event(row) for row in session.rows(sql, [thread_id, type, first, last])]
 
 
 def latest(session: Session, thread_id: str, type: str) -> Event | None:
-    sql = (
-        f"SELECT {_COLUMNS} FROM perdure_events WHERE thread_id = ? AND type = ? ORDER BY number DESC LIMIT 1"
-    )
-    row = session.row(sql, [thread_id, type])
-    return _event(row) if row else None
+    return next(iter(_select(session, thread_id, "type = ? ORDER BY number DESC LIMIT 1", type)), None)
 
 
 def head(session: Session, thread_id: str) -> int:
-    sql = "SELECT max(number) AS number FROM perdure_events WHERE thread_id = ?"
-    return int(session.rows(sql, [thread_id])[0]["number"] or 0)
+    return session.value("SELECT max(number) FROM perdure_events WHERE thread_id = ?", [thread_id]) or 0
 
 
 def last_step_closed(session: Session, thread_id: str) -> int:
-    sql = "SELECT max(number) AS number FROM perdure_events WHERE thread_id = ? AND step = ''"
-    return int(session.rows(sql, [thread_id])[0]["number"] or 0)
+    sql = "SELECT max(number) FROM perdure_events WHERE thread_id = ? AND step = ''"
+    return session.value(sql, [thread_id]) or 0
 
 
 def marks(session: Session, thread_ids: Collection[str]) -> dict[str, tuple[int, float]]:
@@ -107,20 +99,12 @@ def marks(session: Session, thread_ids: Collection[str]) -> dict[str, tuple[int,
 
 def _count_attempts(session: Session, thread_id: str, drafts: Sequence[Draft]) -> None:
     """Add to each step that starts which attempt it is, and how the one before it ended."""
-    steps = list(
-        {each.data["step"] for each in drafts if each.type == STARTED and "attempt" not in each.data}
-    )
+    steps = {each.data["step"] for each in drafts if each.type == STARTED and "attempt" not in each.data}
     if not steps:
         return
-    stored = session.rows(
-        f"SELECT {_COLUMNS} FROM perdure_events "
-        f"WHERE thread_id = ? AND step IN ({', '.join('?' * len(steps))})",
-        [thread_id, *steps],
-    )
+    stored = _select(session, thread_id, f"step IN ({', '.join('?' * len(steps))})", *steps)
     before: dict[str, tuple[int, str | None]] = dict.fromkeys(steps, (0, None))
-    earlier = [
-        Draft(row["type"], json.loads(row["data_json"])) for row in sorted(stored, key=lambda r: r["number"])
-    ]
+    earlier = [Draft(each.type, each.data) for each in sorted(stored, key=lambda event: event.number)]
     for each in [*earlier, *drafts]:
         if each.type == STARTED and each.data["step"] in before:
             attempts, ending = before[each.data["step"]]
@@ -128,6 +112,10 @@ def _count_attempts(session: Session, thread_id: str, drafts: Sequence[Draft]) -
             before[each.data["step"]] = attempts + 1, "lost"
         elif each.type == FINISHED and each.data["step"] in before:
             before[each.data["step"]] = before[each.data["step"]][0], each.data["outcome"]
+
+
+def _select(session: Session, thread_id: str, where: str, *values: Any) -> list[Event]:
+    return [_event(row) for row in session.rows(f"{_SELECT} AND {where}", [thread_id, *values])]
 
 
 def _event(row: Row) -> Event:

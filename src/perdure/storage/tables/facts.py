@@ -12,5 +12,4 @@ def get(session: Session, name: str) -> Any:
 
 
 def put(session: Session, name: str, value: Any) -> None:
-    replace = "(name) DO UPDATE SET value_json = excluded.value_json"
-    session.put("perdure_facts", replace, name=name, value_json=json.dumps(value))
+    session.upsert("perdure_facts", {"name": name}, value_json=json.dumps(value))

@@ -6,6 +6,7 @@ from typing import Any
 from perdure.core.interrupts import InterruptKind
 from perdure.core.types.lists import InboxPosition, Item, Reader
 from perdure.storage.database import Row, Session
+from perdure.storage.tables import answers as answer_table
 from perdure.storage.tables import audiences, interrupts
 from perdure.storage.tables.threads import HAS_ENDED
 
@@ -18,11 +19,7 @@ _NOT_FOR_PEOPLE = f"{InterruptKind.BREAKPOINT.prefix}%", f"{InterruptKind.WAIT.p
 
 
 def page(
-    session: Session,
-    reader: Reader | None,
-    thread_id: str | None,
-    after: InboxPosition | None,
-    limit: int,
+    session: Session, reader: Reader | None, thread_id: str | None, after: InboxPosition | None, limit: int
 ) -> tuple[list[Item], int, InboxPosition | None]:
     """Return a page of items, oldest first, how many there are in all, and the `after` of the next page."""
     where, values = _OPEN, list[Any](_NOT_FOR_PEOPLE)
@@ -31,7 +28,7 @@ def page(
         where, values = f"{where} AND (t.owner = ? OR {named})", [*values, reader.name, *marks]
     if thread_id is not None:
         where, values = f"{where} AND q.thread_id = ?", [*values, thread_id]
-    total = session.rows(f"SELECT count(*) AS n {where}", values)[0]["n"]
+    total = session.value(f"SELECT count(*) {where}", values)
     if after:
         where, values = f"{where} AND (q.asked_at, q.thread_id, q.id) > (?, ?, ?)", [*values, *after]
     sql = f"SELECT q.*, t.graph, t.owner {where} ORDER BY q.asked_at, q.thread_id, q.id LIMIT ?"
@@ -57,14 +54,7 @@ def is_addressed_to(session: Session, reader: Reader, thread_id: str, interrupt_
 def _item(session: Session, row: Row) -> Item:
     interrupt = interrupts.from_row(row)
     shown = interrupt.as_interrupt(interrupt.data)
-    sql = (
-        "SELECT DISTINCT sender FROM perdure_answers WHERE thread_id = ? AND question_id = ? AND verdict = ?"
-    )
-    votes = (
-        session.rows(sql, [row["thread_id"], interrupt.id, "accepted"])
-        if interrupt.kind is InterruptKind.APPROVAL
-        else []
-    )
+    votes = answer_table.accepted_for(session, row["thread_id"], interrupt.id) if shown.is_approval else []
     return Item(
         thread=row["thread_id"],
         graph=row["graph"],
@@ -77,5 +67,5 @@ def _item(session: Session, row: Row) -> Item:
         asked_at=datetime.fromtimestamp(row["asked_at"], UTC),
         expires_at=shown.expires_at,
         escalated_to=interrupt.escalated_to,
-        approved_by=sorted(vote["sender"] for vote in votes),
+        approved_by=sorted({vote.sender for vote in votes if vote.sender}),
     )

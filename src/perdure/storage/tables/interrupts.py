@@ -101,11 +101,7 @@ class StepInterrupts:
 
 def langgraph_id(public_id: str) -> str:
     """Return LangGraph's id for an interrupt: the reverse of `StepInterrupts.public_id`."""
-    return (
-        public_id
-        if InterruptKind.of(public_id) is not InterruptKind.QUESTION
-        else public_id.partition("-")[0]
-    )
+    return public_id.partition("-")[0] if InterruptKind.of(public_id) is InterruptKind.QUESTION else public_id
 
 
 def replace_open(
@@ -132,6 +128,7 @@ def replace_open(
             [STALE, version, thread_id, item.id],
         ):
             new.append(item)
+            is_approval = InterruptKind.of(item.id) is InterruptKind.APPROVAL
             session.put(
                 "perdure_questions",
                 thread_id=thread_id,
@@ -145,9 +142,7 @@ def replace_open(
                 schema_json=Private(None if item.schema is None else to_json(item.schema)),
                 asked_at=time.time(),
                 version=version,
-                audience=audiences.of_policy(item.value["policy"])
-                if InterruptKind.of(item.id) is InterruptKind.APPROVAL
-                else "",
+                audience=audiences.of_policy(item.value["policy"]) if is_approval else "",
             )
     return new
 
@@ -204,16 +199,11 @@ def at_checkpoint(session: Session, thread_id: str, checkpoint: str) -> StepInte
 
 
 def find(session: Session, thread_id: str, id: str) -> InterruptRecord | None:
-    row = session.row("SELECT * FROM perdure_questions WHERE thread_id = ? AND id = ?", [thread_id, id])
-    return from_row(row) if row else None
+    return next(iter(_select(session, thread_id, "id = ?", id)), None)
 
 
 def unanswered(session: Session, thread_id: str) -> list[InterruptRecord]:
-    sql = (
-        "SELECT * FROM perdure_questions WHERE thread_id = ? AND answer_id IS NULL AND closed_at IS NULL "
-        "ORDER BY position, asked_at"
-    )
-    return [from_row(row) for row in session.rows(sql, [thread_id])]
+    return _select(session, thread_id, "answer_id IS NULL AND closed_at IS NULL ORDER BY position, asked_at")
 
 
 def about_effect(session: Session, thread_id: str, effect_id: str) -> list[InterruptRecord]:
@@ -223,10 +213,13 @@ def about_effect(session: Session, thread_id: str, effect_id: str) -> list[Inter
 
 
 def answered_and_unused(session: Session, thread_id: str) -> tuple[str, ...]:
-    sql = (
-        "SELECT id FROM perdure_questions WHERE thread_id = ? AND answer_id IS NOT NULL AND closed_at IS NULL"
-    )
-    return tuple(row["id"] for row in session.rows(sql, [thread_id]))
+    sql = "SELECT id FROM perdure_questions WHERE thread_id = ? AND answer_id IS NOT NULL"
+    return tuple(row["id"] for row in session.rows(f"{sql} AND closed_at IS NULL", [thread_id]))
+
+
+def _select(session: Session, thread_id: str, where: str, *values: str) -> list[InterruptRecord]:
+    sql = f"SELECT * FROM perdure_questions WHERE thread_id = ? AND {where}"
+    return [from_row(row) for row in session.rows(sql, [thread_id, *values])]
 
 
 def from_row(row: Row) -> InterruptRecord:

@@ -31,9 +31,8 @@ def note(
 
 
 def has(session: Session, thread_id: str, once: str) -> bool:
-    return bool(
-        session.row("SELECT 1 FROM perdure_journal WHERE thread_id = ? AND id = ?", [thread_id, once])
-    )
+    sql = "SELECT 1 FROM perdure_journal WHERE thread_id = ? AND id = ?"
+    return bool(session.row(sql, [thread_id, once]))
 
 
 def of_thread(session: Session, thread_id: str) -> list[tuple[float, str, str | None, str, str]]:

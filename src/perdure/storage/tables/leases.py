@@ -44,11 +44,8 @@ class Lease:
         self.check(session)
         sql = "SELECT execution, activity, attempt FROM perdure_leases WHERE thread_id = ?"
         earlier = session.send(sql, [self.thread_id])
-        session.send(
-            "INSERT INTO perdure_leases VALUES (?, ?, ?, ?, ?) ON CONFLICT (thread_id, slot) DO UPDATE SET "
-            "execution = excluded.execution, activity = excluded.activity, attempt = excluded.attempt",
-            [self.thread_id, self.slot, *self.token],
-        )
+        key = {"thread_id": self.thread_id, "slot": self.slot}
+        session.upsert("perdure_leases", key, **self.token._asdict())
         return lambda: max((Token(**row) for row in earlier()), default=None)
 
     def check(self, session: Session) -> None:

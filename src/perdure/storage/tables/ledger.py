@@ -93,18 +93,10 @@ def calls_in(session: Session, place: str, name: str) -> list[EffectRecord]:
 
 
 def propose(session: Session, thread_id: str, intent: Intent, arguments: Any) -> None:
-    session.put(
-        "perdure_effects",
-        **{name: value for name, value in vars(intent).items() if name != "tasks"}
-        | {
-            "node": brief(intent.node),
-            "idempotent": int(intent.idempotent),
-            "tool_call": intent.tool_call and brief(intent.tool_call),
-        },
-        arguments_json=Private(to_json(arguments)),
-        state=Phase.PROPOSED.value,
-        created_at=time.time(),
-    )
+    columns = {name: value for name, value in vars(intent).items() if name != "tasks"}
+    columns |= {"node": brief(intent.node), "tool_call": intent.tool_call and brief(intent.tool_call)}
+    columns |= {"idempotent": int(intent.idempotent), "arguments_json": Private(to_json(arguments))}
+    session.put("perdure_effects", **columns, state=Phase.PROPOSED.value, created_at=time.time())
     use(session, thread_id, intent.id, intent.tasks)
 
 
@@ -114,9 +106,8 @@ def use(session: Session, thread_id: str, effect_id: str, tasks: str) -> None:
 
 def has_begun(session: Session, effect_id: str, nonce: str) -> bool:
     """Whether this very `begin` was committed, though its reply was lost."""
-    return bool(
-        session.row("SELECT 1 FROM perdure_sends WHERE effect_id = ? AND nonce = ?", [effect_id, nonce])
-    )
+    sql = "SELECT 1 FROM perdure_sends WHERE effect_id = ? AND nonce = ?"
+    return bool(session.row(sql, [effect_id, nonce]))
 
 
 def begin(
@@ -131,18 +122,12 @@ def begin(
     """Record the intent to send. False if the record is no longer as the caller has `seen` it."""
     propose(session, lease.thread_id, intent, arguments)
     phase, sends = (seen.phase, seen.sends) if seen else (Phase.PROPOSED, 0)
+    stored = Private(to_json(arguments)), Private(encode(arguments))
     if not session.execute(
         "UPDATE perdure_effects SET state = 'sent', sends = sends + 1, fingerprint = ?, arguments_json = ?, "
         "arguments = ?, doubted_at = NULL, lookup_errors = 0, survived = 0, note = NULL "
         "WHERE id = ? AND state = ? AND sends = ?",
-        [
-            intent.fingerprint,
-            Private(to_json(arguments)),
-            Private(encode(arguments)),
-            intent.id,
-            phase.value,
-            sends,
-        ],
+        [intent.fingerprint, *stored, intent.id, phase.value, sends],
     ):
         return False
     session.execute(
@@ -159,18 +144,9 @@ def keep_receipt_of_send(session: Session, effect_id: str, send: int, receipt: R
 
 
 def adopt_late_receipt(session: Session, effect_id: str) -> None:
-    late = session.row(
-        "SELECT receipt, receipt_json FROM perdure_sends "
-        "WHERE effect_id = ? AND receipt IS NOT NULL ORDER BY number",
-        [effect_id],
-    )
-    if late:
-        _done(
-            session,
-            effect_id,
-            [Private(late["receipt"]), Private(late["receipt_json"])],
-            "Its receipt arrived late.",
-        )
+    sql = "SELECT receipt, receipt_json FROM perdure_sends WHERE effect_id = ? AND receipt IS NOT NULL"
+    if late := session.row(f"{sql} ORDER BY number", [effect_id]):
+        _done(session, effect_id, [*map(Private, late.values())], "Its receipt arrived late.")
 
 
 def mark_done(session: Session, effect_id: str, receipt: Receipt, note: str | None = None) -> None:
@@ -178,9 +154,8 @@ def mark_done(session: Session, effect_id: str, receipt: Receipt, note: str | No
 
 
 def mark_not_done(session: Session, effect_id: str, send: int, note: str) -> None:
-    _after_send(
-        session, effect_id, send, "state = 'not_done', errors = 0, note = ?", [Private(brief(note, 1000))]
-    )
+    changes = "state = 'not_done', errors = 0, note = ?"
+    _after_send(session, effect_id, send, changes, [Private(brief(note, 1000))])
 
 
 def doubt(session: Session, effect_id: str, send: int, now: float, error: str | None = None) -> None:
@@ -274,16 +249,13 @@ def old_keys(session: Session, age: float, *, remove: bool) -> int:
         "AND NOT EXISTS (SELECT 1 FROM perdure_sends s WHERE s.effect_id = e.id AND s.sent_at >= ?)"
     )
     before = [time.time() - age] * 2
-    return (
-        session.execute(f"DELETE {old}", before)
-        if remove
-        else session.value(f"SELECT count(*) {old}", before)
-    )
+    if remove:
+        return session.execute(f"DELETE {old}", before)
+    return int(session.value(f"SELECT count(*) {old}", before))
 
 
 def typed_arguments(session: Session, effect_id: str) -> dict[str, Any]:
-    row = session.rows("SELECT arguments FROM perdure_effects WHERE id = ?", [effect_id])[0]
-    return dict(decode(row["arguments"]))
+    return dict(decode(session.value("SELECT arguments FROM perdure_effects WHERE id = ?", [effect_id])))
 
 
 def mark_compensated(session: Session, effect_id: str) -> None:

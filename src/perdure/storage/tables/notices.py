@@ -13,22 +13,14 @@ MAX_ATTEMPTS = 20
 
 
 def post(session: Session, thread_id: str, interrupt_id: str, event: str) -> None:
-    session.put(
-        "perdure_notices",
-        thread_id=thread_id,
-        id=uuid.uuid4().hex,
-        question_id=interrupt_id,
-        event=event,
-        made_at=time.time(),
-    )
+    notice = {"thread_id": thread_id, "id": uuid.uuid4().hex, "question_id": interrupt_id, "event": event}
+    session.put("perdure_notices", **notice, made_at=time.time())
 
 
 def undelivered(session: Session, thread_id: str, graph: str, is_open: bool) -> list[Notice]:
     """List them, oldest first. Those about an interrupt that has closed are dropped."""
-    found = []
-    for row in session.rows(
-        "SELECT * FROM perdure_notices WHERE thread_id = ? ORDER BY made_at", [thread_id]
-    ):
+    found, sql = [], "SELECT * FROM perdure_notices WHERE thread_id = ? ORDER BY made_at"
+    for row in session.rows(sql, [thread_id]):
         interrupt = interrupts.find(session, thread_id, row["question_id"])
         if interrupt and (row["event"] == "expired" or (is_open and interrupt.is_open)):
             shown = interrupt.as_interrupt(interrupt.data)

@@ -16,13 +16,8 @@ _CUT_SHORT = "This call was stopped before it returned."
 def keep(session: Session, thread_id: str, replies: Mapping[str, Any]) -> None:
     for call, reply in replies.items():
         if can_store(reply):
-            session.put(
-                "perdure_tool_replies",
-                "(thread_id, tool_call) DO UPDATE SET value = excluded.value",
-                thread_id=thread_id,
-                tool_call=brief(call),
-                value=Private(encode(reply)),
-            )
+            key = {"thread_id": thread_id, "tool_call": brief(call)}
+            session.upsert("perdure_tool_replies", key, value=Private(encode(reply)))
 
 
 def forget(session: Session, thread_id: str) -> None:

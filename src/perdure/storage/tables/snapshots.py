@@ -32,13 +32,8 @@ def restate(session: Session, thread_id: str, state_json: str) -> None:
     ]
     if changes:
         events.add(session, thread_id, events.STATE, checkpoint=None, changes=changes)
-    session.put(
-        "perdure_snapshots",
-        "(thread_id) DO UPDATE SET number = excluded.number, state_json = excluded.state_json",
-        thread_id=thread_id,
-        number=head + bool(changes),
-        state_json=Private(state_json),
-    )
+    columns = {"number": head + bool(changes), "state_json": Private(state_json)}
+    session.upsert("perdure_snapshots", {"thread_id": thread_id}, **columns)
 
 
 def _differs(told: Mapping[str, Any], name: str, value: Any) -> bool:

@@ -100,10 +100,10 @@ def take_due(session: Session, thread_id: str, now: float) -> list[Timer]:
 
 def earliest(session: Session, thread_id: str) -> float | None:
     """Return when the next timer is due, leaving out those of interrupts that have closed."""
-    due: float | None = session.rows(
-        "SELECT min(a.due_at) AS due FROM perdure_alarms a LEFT JOIN perdure_questions q "
+    due: float | None = session.value(
+        "SELECT min(a.due_at) FROM perdure_alarms a LEFT JOIN perdure_questions q "
         "ON q.thread_id = a.thread_id AND q.id = a.question_id "
         "WHERE a.thread_id = ? AND q.answer_id IS NULL AND q.closed_at IS NULL",
         [thread_id],
-    )[0]["due"]
+    )
     return due

@@ -10,11 +10,8 @@ AT_CHECKPOINT = ""
 
 
 def carry(session: Session, thread_id: str, checkpoint: str, task: str, value: bytes) -> None:
-    session.send(
-        "INSERT INTO perdure_untracked VALUES (?, ?, ?, ?) "
-        "ON CONFLICT (thread_id, checkpoint_id, task_id) DO UPDATE SET value = excluded.value",
-        [thread_id, checkpoint, task, Private(value)],
-    )
+    key = {"thread_id": thread_id, "checkpoint_id": checkpoint, "task_id": task}
+    session.upsert("perdure_untracked", key, value=Private(value))
 
 
 def drop(session: Session, thread_id: str, before: str | None = None) -> None:
