@@ -44,8 +44,9 @@ def adopt(
                 once = old.version + new.version
                 journal.note(session, thread.id, "upgraded", new.version, detail, once=once)
         versions.save(session, new)
-        code = GraphCode(new.version, source or thread.code.source, thread.code.renames)
-        threads.save_code(session, thread.id, code)
+        # A migration may have added renames since the thread was claimed.
+        code = threads.get(session, thread.id).code if saved else thread.code
+        threads.save_code(session, thread.id, GraphCode(new.version, source or code.source, code.renames))
     if thread.lifecycle.blocker:
         transitions.apply(session, thread.execution, Trigger.UNBLOCKED)
 
