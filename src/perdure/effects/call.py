@@ -77,18 +77,16 @@ class Call:
     @contextmanager
     def under_way(self) -> Iterator[None]:
         """Surround the whole call: refuse it if the task is over, and mark the task with how it ends."""
-        scope = self._scope
+        scope, name = self._scope, self._declared.name
         if exit := scope.exit or self._attempt.results.ended:
             raise scope.exit_with(exit)
         if scope.closed:
-            raise Refused(
-                f"Effect {self._declared.name!r} was called after its node had returned. Wait for it there."
-            )
+            raise Refused(f"Effect {name!r} was called after its node had returned. Wait for it there.")
         try:
             with self.counted():
                 yield
         except TaskExit as exit:
-            self._attempt.time_interrupts(exit, self._attempt.rules.timers.get(self._declared.name))
+            self._attempt.time_interrupts(exit, self._attempt.rules.timers.get(name))
             raise scope.exit_with(exit) from None
         except NotDone as failure:
             if hasattr(self, "_intent"):
@@ -148,12 +146,12 @@ class Call:
 
     def succeeded(self, send: SendPermit, value: Any) -> None:
         """Commit the receipt. If the lease is lost, keep it for the next attempt to adopt."""
-        attempt, effect_id = self._attempt, self._intent.id
-        attempt.reach(Point.AFTER_CALL, self._declared.name)
+        attempt, effect_id, name = self._attempt, self._intent.id, self._declared.name
+        attempt.reach(Point.AFTER_CALL, name)
         try:
             receipt = Receipt(value)
         except BadValue as error:
-            problem = f"{self._declared.name} ran, but what it returned cannot be saved: {error}"
+            problem = f"{name} ran, but what it returned cannot be saved: {error}"
             attempt.writer.write(lambda s: ledger.doubt(s, effect_id, send.number, attempt.clock(), problem))
             raise Backoff(0, problem) from None
 
@@ -168,11 +166,9 @@ class Call:
             attempt.writer.write(finish)
         except LeaseLost:
             attempt.writer.database.write_sync(keep)
-            logger.warning(
-                "%s returned after its lease was lost. See `perdure effects`.", self._declared.name
-            )
+            logger.warning("%s returned after its lease was lost. See `perdure effects`.", name)
             raise
-        attempt.reach(Point.AFTER_RECEIPT, self._declared.name)
+        attempt.reach(Point.AFTER_RECEIPT, name)
 
     def raised(self, send: SendPermit, error: BaseException) -> bool:
         """Record that a send raised, and return whether the effect is known not to have happened."""
@@ -204,32 +200,24 @@ class Call:
 
     def _earlier_outcome(self, record: EffectRecord) -> Done | None:
         """Return what an earlier send came to, or None if the effect may be sent."""
+        name = self._declared.name
         if record.compensated_at is not None:
-            raise NotDone(
-                f"{record.name} was done under the key {record.key!r}, and then undone. Use a new key."
-            )
+            raise NotDone(f"{name} was done under the key {record.key!r}, and then undone. Use a new key.")
         if record.may_have_happened and record.fingerprint != self._intent.fingerprint:
             return self._matcher.resolve_business_conflict(record)
         if record.receipt is not None:
-            return Done(self._receipt(record.receipt))
+            try:
+                return Done(decode(record.receipt))
+            except BadValue as error:
+                raise BadValue(f"{name} is done, but its receipt cannot be read: {error}.") from None
         if record.phase is Phase.SENT:
             if record.doubted_at is None:
-                raise Backoff(
-                    1, f"{record.name} is being sent under the same key by another task. Looking again"
-                )
+                raise Backoff(1, f"{name} is being sent under the same key by another task. Looking again")
             return look_up(self._attempt, self._declared, record)
         if record.survived and record.ordinal is not None:
             # The task caught this failure and went on to other effects, perhaps to try the same again.
             raise NotDone(record.note)
         return None
-
-    def _receipt(self, stored: bytes) -> Any:
-        try:
-            return decode(stored)
-        except BadValue as error:
-            raise BadValue(
-                f"{self._declared.name} is done, but its receipt cannot be read: {error}."
-            ) from None
 
     def _begin(self, seen: EffectRecord | None, grant: Grant | None) -> SendPermit | None:
         """Commit the intent. Return None if the record has changed since `seen`, or the grant expired."""

@@ -17,7 +17,7 @@ from perdure.core.types.approval import Approval
 from perdure.core.types.declaration import DEADLINE_SECONDS, SETTLE_SECONDS, Declaration
 from perdure.effects import registry
 from perdure.effects.call import Call, aperform, perform
-from perdure.tasks.context import Scope, here, in_context
+from perdure.tasks.context import here, in_context
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -84,7 +84,8 @@ def effect(
     """
 
     def decorate(function: Any) -> Any:
-        if not (inspect.isfunction(function) or inspect.ismethod(function)) or _is_generator(function):
+        is_generator = inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function)
+        if is_generator or not (inspect.isfunction(function) or inspect.ismethod(function)):
             raise Refused(
                 "@perdure.effect takes a plain sync or async function. Put it under @tool or @task."
             )
@@ -139,7 +140,7 @@ def _wrap(function: Any, declared: Declaration, ignore: Collection[str]) -> Any:
     def blocking(*args: Any, **kwargs: Any) -> Any:
         bound = _Bound(function, signature.bind(*args, **kwargs), ignore)
         if scope := here().scope:
-            return perform(bound.as_call(declared, scope), bound.run)
+            return perform(Call(declared, scope, bound.recorded, bound.revise), bound.run)
         with _outside(declared, bound):
             return bound.run({})
 
@@ -147,7 +148,7 @@ def _wrap(function: Any, declared: Declaration, ignore: Collection[str]) -> Any:
     async def awaited(*args: Any, **kwargs: Any) -> Any:
         bound = _Bound(function, signature.bind(*args, **kwargs), ignore)
         if scope := here().scope:
-            return await aperform(bound.as_call(declared, scope), bound.run)
+            return await aperform(Call(declared, scope, bound.recorded, bound.revise), bound.run)
         with _outside(declared, bound):
             return await bound.run({})
 
@@ -174,14 +175,11 @@ class _Bound:
             if name not in ignore and name not in ("self", "cls") and not _is_injected(name, value)
         }
 
-    def as_call(self, declared: Declaration, scope: Scope) -> Call:
-        return Call(declared, scope, self.recorded, self._revise)
-
     def run(self, edits: dict[str, Any]) -> Any:
         self._bound.arguments.update(edits)
         return self._function(*self._bound.args, **self._bound.kwargs)
 
-    def _revise(self, edits: dict[str, Any]) -> dict[str, Any]:
+    def revise(self, edits: dict[str, Any]) -> dict[str, Any]:
         try:
             hints = typing.get_type_hints(self._function, include_extras=True) if edits else {}
         except NameError:
@@ -200,7 +198,3 @@ def _is_injected(name: str, value: Any) -> bool:
         return isinstance(conf := value.get("configurable"), dict) and "checkpoint_ns" in conf
     is_frameworks = any(cls.__name__ in _FRAMEWORK for cls in type(value).__mro__)
     return is_frameworks or (name == "writer" and callable(value))
-
-
-def _is_generator(function: Any) -> bool:
-    return inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function)

@@ -49,9 +49,8 @@ def look_up(attempt: AttemptInfo, declared: Declaration, record: EffectRecord) -
             try:
                 receipt = Receipt(found.receipt)
             except BadValue as error:
-                raise _block(
-                    record, f"Its lookup found it, but the receipt cannot be saved: {error}."
-                ) from None
+                why = f"Its lookup found it, but the receipt cannot be saved: {error}."
+                raise _block(record, why) from None
             attempt.writer.write(ledger.mark_done, record.id, receipt, "Found by its lookup.")
             return found
         case Pending() if waited < declared.deadline:
@@ -69,9 +68,8 @@ def look_up(attempt: AttemptInfo, declared: Declaration, record: EffectRecord) -
             return None
         case Unknown():
             raise _block(record, f"Its lookup cannot tell. {found.reason or ''}".strip())
-    raise _block(
-        record, f"Its lookup returned {brief(repr(found), 80)}, not Done, Pending, Absent or Unknown."
-    )
+    returned = brief(repr(found), 80)
+    raise _block(record, f"Its lookup returned {returned}, not Done, Pending, Absent or Unknown.")
 
 
 def look_up_all(attempt: AttemptInfo) -> Backoff | None:
@@ -112,11 +110,6 @@ def _backoff(errors: int) -> float:
 def _block(record: EffectRecord, why: str) -> AwaitAnswer:
     """Return the exit that blocks the thread until a person says whether the effect happened."""
     text = f"Whether {record.name} happened is not known. {(record.note or '').rstrip('.')}. {why}"
-    value = {
-        "effect": record.id,
-        "problem": "unknown",
-        "why": text,
-        "key": record.key,
-        "arguments": record.arguments,
-    }
+    call = {"key": record.key, "arguments": record.arguments}
+    value = {"effect": record.id, "problem": "unknown", "why": text, **call}
     return AwaitAnswer(InterruptKind.EFFECT.prefix + digest(record.id, record.sends), value)

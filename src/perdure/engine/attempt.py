@@ -96,27 +96,24 @@ class Stepper:
         may_burst: Callable[[], bool],
     ) -> Outcome:
         """Claim the lease, run the step, and return its outcome. `clock_lead` is that of Temporal's clock."""
-        work, execution, settings = request.work, request.execution, self.settings
+        work, thread_id, settings = request.work, request.execution.thread, self.settings
         slot = WHOLE if work is None or work.whole else work.share
-        lease = Lease(execution.thread, slot, Token(execution.number, request.sequence, attempt_number))
-        collected, burst = StepResults(execution.thread), Burst(self._pace, execution.thread, may_burst)
+        lease = Lease(thread_id, slot, Token(request.execution.number, request.sequence, attempt_number))
+        collected, burst = StepResults(thread_id), Burst(self._pace, thread_id, may_burst)
         TAKEOVERS.labels(self.graph.name).inc(attempt_number > 1)
         if attempt_number > 1:
-            logger.info(
-                "Attempt %d takes over the lease.", attempt_number, extra={"thread_id": execution.thread}
-            )
-
-        ahead = self._read_ahead.take(execution.thread, work)
+            logger.info("Attempt %d takes over the lease.", attempt_number, extra={"thread_id": thread_id})
+        ahead = self._read_ahead.take(thread_id, work)
 
         def claim(session: Session) -> _Claim:
             """For a node it is one round trip to the database, so nothing in it waits for a row."""
             earlier = lease.claim(session)
             if work is None:
-                threads.note_workflow_run(session, execution.thread, run_id)
-                self._apply_limits(session, threads.get(session, execution.thread), clock_lead)
+                threads.note_workflow_run(session, thread_id, run_id)
+                self._apply_limits(session, threads.get(session, thread_id), clock_lead)
             burst.begin(session, is_plan=work is None)
-            found = threads.find_lazily(session, execution.thread)
-            return earlier, found, budgets.accounts_lazily(session, execution.thread)
+            found = threads.find_lazily(session, thread_id)
+            return earlier, found, budgets.accounts_lazily(session, thread_id)
 
         try:
             earlier, found, accounts = await self.database.write(claim)
@@ -143,7 +140,7 @@ class Stepper:
                 self._read_ahead.begin(attempt, outcome.next[0])
             return outcome
         except LeaseLost:
-            await self._require_known(execution.thread)
+            await self._require_known(thread_id)
             return Outcome(kind=Kind.ADRIFT)  # if Temporal has given up on this attempt, nobody reads that
         except Abort as abort:
             raise Unavailable(str(abort)) from None
@@ -191,9 +188,7 @@ class Stepper:
         except BaseException:
             await _stop(running, attempt, Abort("The attempt was cancelled."), attempt.lease_seconds)
             raise
-        await attempt.writer.awrite(
-            lambda s: replies.keep(s, attempt.thread.id, dict(attempt.results.tool_replies))
-        )
+        await attempt.writer.awrite(replies.keep, attempt.thread.id, dict(attempt.results.tool_replies))
         return HALTED
 
     async def _must_stop(self, attempt: AttemptInfo) -> bool:
@@ -201,14 +196,12 @@ class Stepper:
         meter = attempt.results.meter
         if not attempt.thread.lifecycle.stopping and await self.stop_poller.is_stopping(attempt.thread.id):
             return True
-        return meter.is_limited(at_work := meter.at_work, ["seconds"]) and bool(
-            await attempt.writer.awrite(meter.interrupt_if_spent, at_work, ["seconds"], "")
-        )
+        if not meter.is_limited(at_work := meter.at_work, ["seconds"]):
+            return False
+        return bool(await attempt.writer.awrite(meter.interrupt_if_spent, at_work, ["seconds"], ""))
 
 
-async def _stop(
-    running: "asyncio.Future[Outcome]", attempt: AttemptInfo, why: Abort, patience: float
-) -> None:
+async def _stop(running: asyncio.Future[Outcome], attempt: AttemptInfo, why: Abort, patience: float) -> None:
     """Cancel a step, after giving its effects time to finish: one that is cut short is left in doubt."""
     attempt.results.ended = attempt.results.ended or why
     with suppress(TimeoutError):

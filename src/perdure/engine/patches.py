@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 
 from langchain_core.tracers.context import register_configure_hook
 
-from perdure.engine.langchain import tokens, tools, usage
+from perdure.engine.langchain import models, tools
 from perdure.engine.pregel import hooks
 from perdure.tasks import context
 
@@ -33,6 +33,7 @@ _CALLED = "test_the_hooked_names_are_the_ones_langgraph_calls"
 _APPLIED = "test_objects_made_before_install_get_the_patches"
 _FRAME = "test_interrupt_counts_itself_with_its_question_in_a_variable_called_value"
 _PREGEL, _TOOL = "langgraph.pregel", "langchain_core.tools:BaseTool"
+_MODEL, _POOL = "langchain_core.language_models:BaseChatModel", "concurrent.futures:ThreadPoolExecutor"
 _HANDLERS = "langchain_core.tracers.context:register_configure_hook"
 
 PATCHES = (
@@ -44,24 +45,12 @@ PATCHES = (
     Patch(f"{_PREGEL}._checkpoint:uuid6", "A replay reuses the recorded ids", _CALLED, hooks.checkpoint_id),
     Patch(f"{_TOOL}.run", "A protected tool runs as an effect", _APPLIED, tools.protected_run),
     Patch(f"{_TOOL}.arun", "A protected async tool runs as an effect", _APPLIED, tools.protected_arun),
-    Patch(
-        "langchain_core.language_models:BaseChatModel._should_stream",
-        'Models stream inside a task, as they do under the stream mode "messages"',
-        _APPLIED,
-        tokens.should_stream,
-    ),
-    Patch(
-        "threading:Thread.start", "Effects in a node's threads are recorded", _APPLIED, context.thread_start
-    ),
-    Patch(
-        "concurrent.futures:ThreadPoolExecutor.submit",
-        "Effects in a node's thread pools are recorded",
-        _APPLIED,
-        context.pool_submit,
-    ),
-    Patch(_HANDLERS, "Models' tokens reach the event log", _APPLIED, tokens.handler),
+    Patch(f"{_MODEL}._should_stream", "Models stream inside a task", _APPLIED, models.should_stream),
+    Patch("threading:Thread.start", "A node's threads record effects", _APPLIED, context.thread_start),
+    Patch(f"{_POOL}.submit", "A node's thread pools record effects", _APPLIED, context.pool_submit),
+    Patch(_HANDLERS, "Models' tokens reach the event log", _APPLIED, models.token_handler),
     # This one is last because it may raise, and LangChain would leave the handlers after it unawaited.
-    Patch(_HANDLERS, "Models' usage counts against budgets", _APPLIED, usage.handler),
+    Patch(_HANDLERS, "Models' usage counts against budgets", _APPLIED, models.usage_handler),
     Patch(
         "langgraph.checkpoint.base.id:_last_v6_timestamp",
         "`loop_classes` raises it, so that checkpoint ids stay in order when workers' clocks differ",

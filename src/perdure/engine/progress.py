@@ -7,8 +7,6 @@ from typing import Any
 
 
 class Happened(StrEnum):
-    """The kinds of progress."""
-
     STARTED = "started"
     FINISHED = "finished"
     STOPPED = "stopped"

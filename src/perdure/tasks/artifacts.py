@@ -39,7 +39,6 @@ class Artifact:
     size: int
     sha256: str
     owner: str
-    """Stands for the thread that made it, and with which it is deleted."""
 
     @classmethod
     def put(cls, source: bytes | os.PathLike[str] | BinaryIO, name: str | None = None) -> Self:

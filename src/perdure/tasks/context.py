@@ -6,7 +6,7 @@ import time
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any, Protocol, TypeVar
@@ -208,12 +208,16 @@ def here() -> TaskContext:
 
 
 @contextmanager
-def in_context(context: TaskContext) -> Iterator[None]:
-    token = _here.set(context)
+def setting(variable: ContextVar[T], value: T) -> Iterator[None]:
+    token = variable.set(value)
     try:
         yield
     finally:
-        _here.reset(token)
+        variable.reset(token)
+
+
+def in_context(context: TaskContext) -> AbstractContextManager[None]:
+    return setting(_here, context)
 
 
 def pool_submit(stock: Any) -> Any:

@@ -1,1 +1,1 @@
-"""What Perdure does with LangChain's models, tools and messages."""
+"""What Perdure does with LangChain's models and tools."""

@@ -5,7 +5,7 @@ import dataclasses
 import functools
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
-from typing import Any, cast
+from typing import Any
 
 from langchain_core.messages import ToolMessage
 from langchain_core.messages.tool import ToolOutputMixin
@@ -44,14 +44,10 @@ class ProtectedNode(Runnable[Any, Any]):
 
 def names_in(graph: Pregel[Any, Any, Any, Any]) -> tuple[set[str], set[str]]:
     """Return the nodes and the tools that can be seen without running the graph."""
-    nodes = [each for member in _family(graph) for each in member.nodes.items()]
+    subgraphs = [inner for _, inner in graph.get_subgraphs(recurse=True) if isinstance(inner, Pregel)]
+    nodes = [each for member in (graph, *subgraphs) for each in member.nodes.items()]
     tools = {name for _, node in nodes for name in getattr(node.bound, "tools_by_name", ())}
     return {name for name, _ in nodes}, tools
-
-
-def _family(graph: Pregel[Any, Any, Any, Any]) -> Iterator[Pregel[Any, Any, Any, Any]]:
-    yield graph
-    yield from (inner for _, inner in graph.get_subgraphs(recurse=True) if isinstance(inner, Pregel))
 
 
 def _call(declared: Declaration, arguments: dict[str, Any]) -> Call:
@@ -85,11 +81,9 @@ def _edited(input: Any, edits: dict[str, Any]) -> Any:
 
 
 class _ToolCall:
-    """One use of a tool inside a task."""
-
-    def __init__(self, tool: BaseTool, input: Any, id: str | None) -> None:
-        self._tool, self._input, self._id = tool, input, id
-        self._attempt = cast(Scope, here().scope).attempt
+    def __init__(self, scope: Scope, tool: BaseTool, input: Any, id: str | None) -> None:
+        self._scope, self._tool, self._input, self._id = scope, tool, input, id
+        self._attempt = scope.attempt
 
     @contextmanager
     def running(self) -> Iterator[None]:
@@ -102,20 +96,17 @@ class _ToolCall:
 
     def noting(self, reply: Any) -> Any:
         """Emit a reply and keep it, for a later run if the task stops before its other tools finish."""
-        if self._id is not None and isinstance(reply, ToolMessage):
-            self._attempt.results.tool_replies[self._id] = reply
+        scope, id = self._scope, self._id
+        if id is not None and isinstance(reply, ToolMessage):
+            self._attempt.results.tool_replies[id] = reply
             # The log needs the id that the state will have, and a task that runs again must make the same.
-            scope = cast(Scope, here().scope)
-            reply.id = reply.id or digest(scope.place, self._id, scope.next_number(f"reply {self._id}"))
-            scope.emit(
-                "tool_result", message=reply.id, id=self._id, content=reply.content, status=reply.status
-            )
+            reply.id = reply.id or digest(scope.place, id, scope.next_number(f"reply {id}"))
+            scope.emit("tool_result", message=reply.id, id=id, content=reply.content, status=reply.status)
         return reply
 
     def as_effect(self) -> Call | None:
         """Return the effect's call. None if the tool is unprotected, or will turn these arguments down."""
-        scope = here().scope
-        declared = scope and scope.attempt.rules.tools.get(self._tool.name)
+        declared = self._attempt.rules.tools.get(self._tool.name)
         if not declared:
             return None
         schema, arguments = self._tool.tool_call_schema, _fields(self._input)
@@ -156,9 +147,9 @@ def protected_run(run: Any) -> Any:
         def stock(edits: dict[str, Any]) -> Any:
             return run(self, _edited(tool_input, edits), *args, **kwargs)
 
-        if here().scope is None:
+        if (scope := here().scope) is None:
             return stock({})
-        use = _ToolCall(self, tool_input, kwargs.get("tool_call_id"))
+        use = _ToolCall(scope, self, tool_input, kwargs.get("tool_call_id"))
         try:
             with use.running():
                 return use.noting(use.reply(perform(call, stock)) if (call := use.as_effect()) else stock({}))
@@ -176,9 +167,9 @@ def protected_arun(arun: Any) -> Any:
         async def stock(edits: dict[str, Any]) -> Any:
             return await arun(self, _edited(tool_input, edits), *args, **kwargs)
 
-        if here().scope is None:
+        if (scope := here().scope) is None:
             return await stock({})
-        use = _ToolCall(self, tool_input, kwargs.get("tool_call_id"))
+        use = _ToolCall(scope, self, tool_input, kwargs.get("tool_call_id"))
         try:
             with use.running():
                 call = use.as_effect()

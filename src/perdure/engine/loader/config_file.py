@@ -74,15 +74,8 @@ class _Protection(Table):
     def _protects(self) -> Self:
         if self.at_most_once and self.idempotent:
             raise ValueError("at_most_once and idempotent contradict each other")
-        protections = (
-            self.at_most_once,
-            self.idempotent,
-            self.lookup,
-            self.approval,
-            self.key,
-            self.compensate,
-        )
-        if not any(protections):
+        protections = ("at_most_once", "idempotent", "lookup", "key", "approval", "compensate")
+        if not any(getattr(self, name) for name in protections):
             raise ValueError("set at_most_once, idempotent, lookup, key, approval or compensate")
         return self
 
@@ -146,11 +139,11 @@ def read_rules(file: Path | None, graph: str, *, lend: bool = True) -> Rules:
         return Rules()
     content = read_toml(file, _File)
     if content.graphs and graph not in content.graphs:
-        logger.warning(
-            "%s has no section for graph %r, only for %s.", file, graph, brief(", ".join(content.graphs))
-        )
+        others = brief(", ".join(content.graphs))
+        logger.warning("%s has no section for graph %r, only for %s.", file, graph, others)
     own = content.graphs.get(graph, _Graph())
     credentials = content.credentials | own.credentials if lend else {}
+    named = [("node", name) for name in own.nodes | own.agents] + [("tool", name) for name in own.tools]
     return Rules(
         nodes={name: each.declare(name, file.parent) for name, each in (content.nodes | own.nodes).items()},
         tools={name: each.declare(name, file.parent) for name, each in (content.tools | own.tools).items()},
@@ -165,9 +158,7 @@ def read_rules(file: Path | None, graph: str, *, lend: bool = True) -> Rules:
         stream=(content.stream if own.stream is None else own.stream) is not False,
         mode=own.mode or content.mode,
         file=file,
-        own=frozenset(
-            [*(("node", name) for name in own.nodes | own.agents), *(("tool", name) for name in own.tools)]
-        ),
+        own=frozenset(named),
     )
 
 
@@ -176,13 +167,11 @@ def check_names(rules: Rules, graph: str, nodes: Collection[str], tools: Collect
 
     A misspelt name would leave something unprotected. But a name may also be out of sight until it runs.
     """
-    for kind, wanted, found in (
-        ("node", {*rules.nodes, *rules.agents}, nodes),
-        ("tool", {*rules.tools}, tools),
-    ):
-        for name in sorted(wanted.difference(found)):
+    named = {"node": {*rules.nodes, *rules.agents}, "tool": {*rules.tools}}
+    for kind, found in (("node", nodes), ("tool", tools)):
+        for name in sorted(named[kind].difference(found)):
             text = f"{rules.file} protects the {kind} {name!r}, which was not found in graph {graph!r}."
-            near = difflib.get_close_matches(name, [each for each in found if each not in wanted], 1, 0.8)
+            near = difflib.get_close_matches(name, set(found) - named[kind], 1, 0.8)
             if near and (kind, name) in rules.own:
                 raise Refused(f"{text} Did you mean {near[0]!r}?")
             logger.warning("%s", text)

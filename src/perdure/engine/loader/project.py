@@ -24,8 +24,6 @@ _PROTECTIVE = {"auth": "access rules", "encryption": "encryption"}
 
 @dataclass(frozen=True)
 class Project:
-    """A `langgraph.json` file."""
-
     path: Path
     content: dict[str, Any]
 

@@ -1,16 +1,11 @@
 """A graph as a worker holds it: compiled, or a factory to call."""
 
+import contextlib
 import inspect
 import logging
 import weakref
 from collections import OrderedDict
 from collections.abc import AsyncIterator
-from contextlib import (
-    AbstractAsyncContextManager,
-    AbstractContextManager,
-    AsyncExitStack,
-    asynccontextmanager,
-)
 from typing import Any, cast
 
 from langchain_core.runnables import RunnableBinding, RunnableConfig
@@ -72,13 +67,13 @@ class ServedGraph:
         async with self.open("", Options(None, {}), store) as graph:
             return Listing(self.name, shape_of(graph), self.source)
 
-    @asynccontextmanager
+    @contextlib.asynccontextmanager
     async def open(self, thread_id: str, options: Options, store: BaseStore) -> AsyncIterator[Graph]:
         """Yield a thread's graph. A context manager is entered each time; any other's graph is kept."""
         if known := self._graph or self._by_thread.get(thread_id):
             yield known
             return
-        async with AsyncExitStack() as stack:
+        async with contextlib.AsyncExitStack() as stack:
             graph, managed = await self._build(stack, config_for(thread_id, options), options.context, store)
             if not managed and not self._wants:
                 self._graph = graph
@@ -104,7 +99,7 @@ class ServedGraph:
         self._by_thread.pop(thread_id, None)
 
     async def _build(
-        self, stack: AsyncExitStack, config: RunnableConfig, context: Any, store: BaseStore
+        self, stack: contextlib.AsyncExitStack, config: RunnableConfig, context: Any, store: BaseStore
     ) -> tuple[Graph, bool]:
         """Call the factory. Return its graph, and whether that lasts only as long as `stack`."""
         arguments = {
@@ -115,9 +110,9 @@ class ServedGraph:
             made = self._factory(**arguments)
             if inspect.isawaitable(made):
                 made = await made
-            if isinstance(made, AbstractAsyncContextManager):
+            if isinstance(made, contextlib.AbstractAsyncContextManager):
                 return self._compiled(await stack.enter_async_context(made)), True
-            if isinstance(made, AbstractContextManager):
+            if isinstance(made, contextlib.AbstractContextManager):
                 return self._compiled(stack.enter_context(made)), True
         except Refused:
             raise

@@ -100,12 +100,10 @@ def _in_project(spec: str, here: Project | None) -> tuple[Project | None, list[s
         project = Project.read(Path(path))
     elif ":" in spec or spec.endswith(".py"):
         return None, []
-    elif here and spec in here.graphs():
+    elif here and (spec in here.graphs() or not (Path(spec) / FILE_NAME).is_file()):
         project, name = here, spec
     elif (Path(spec) / FILE_NAME).is_file():
         project = Project.read(Path(spec) / FILE_NAME)
-    elif here:
-        project, name = here, spec
     else:
         return None, []
     if name and name not in project.graphs():

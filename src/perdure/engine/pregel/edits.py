@@ -6,7 +6,7 @@ from contextlib import suppress
 from typing import Any, cast
 from uuid import UUID
 
-from langchain_core.messages import HumanMessage
+from langchain_core.messages import AIMessage, HumanMessage, ToolMessage
 from langgraph._internal import _constants as keys
 from langgraph._internal._typing import MISSING
 from langgraph.channels import DeltaChannel, LastValue
@@ -20,7 +20,6 @@ from langgraph.pregel._task_status import read_task_statuses
 
 from perdure.core.codec.digest import digest
 from perdure.core.codec.encoding import fingerprint
-from perdure.engine.langchain import messages
 from perdure.engine.pregel.reports import Edit, Writes
 from perdure.storage.langgraph.checkpoints import Checkpoints
 
@@ -39,7 +38,7 @@ def value_of(loop: PregelLoop, name: str) -> Any:
 
 def must_wait(loop: PregelLoop, edit: Edit) -> bool:
     """Whether an edit is a message that would come between a tool call and its reply."""
-    return edit.message is not None and bool(messages.open_calls(value_of(loop, MESSAGES)))
+    return edit.message is not None and bool(_open_calls(value_of(loop, MESSAGES)))
 
 
 def writes_for(loop: PregelLoop, edit: Edit) -> Writes:
@@ -85,9 +84,36 @@ def finish_last_step(loop: PregelLoop, tool_reply: Callable[[str], Any]) -> set[
                 written |= write(loop, writes)
     for name in fields:
         incoming = loop.input.get(name) if isinstance(loop.input, dict) else None
-        if replies := messages.closings(value_of(loop, name), tool_reply, incoming):
+        if replies := _closings(value_of(loop, name), tool_reply, incoming):
             written |= write(loop, [(name, appended(loop, name, replies))])
     return written
+
+
+def _open_calls(value: Any) -> list[Any]:
+    """Return the unanswered tool calls that end `value`. Providers want each one's reply right after it."""
+    answered = set()
+    for message in reversed(value) if isinstance(value, list) else ():
+        if not isinstance(message, ToolMessage):
+            calls = message.tool_calls if isinstance(message, AIMessage) else []
+            return [call for call in calls if call["id"] not in answered]
+        answered.add(message.tool_call_id)
+    return []
+
+
+def _closings(value: Any, tool_reply: Callable[[str], Any], incoming: Any) -> list[ToolMessage]:
+    """Make a reply to each call that `incoming` leaves open. `tool_reply` gives the tool's, or a text."""
+    answered = [
+        each.get("tool_call_id") if isinstance(each, dict) else getattr(each, "tool_call_id", None)
+        for each in (incoming if isinstance(incoming, list) else [incoming])
+    ]
+    replies = []
+    for call in _open_calls(value):
+        if (id := call["id"]) in answered:
+            continue
+        if not isinstance(reply := tool_reply(id or ""), ToolMessage):
+            reply = ToolMessage(reply, tool_call_id=id, name=call["name"], status="error", id=f"stopped-{id}")
+        replies.append(reply)
+    return replies
 
 
 def keep_values(loop: PregelLoop, names: Collection[str]) -> None:

@@ -4,7 +4,7 @@ from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from langgraph.checkpoint.base import CheckpointTuple
+from langgraph.checkpoint.base import Checkpoint, CheckpointTuple
 from langgraph.constants import START
 from langgraph.types import Send
 
@@ -21,6 +21,8 @@ from perdure.storage.langgraph.records import SENDS
 from perdure.storage.tables import interrupts
 
 REMEDY = "Roll the code back, or migrate the thread."
+
+Contents = list[tuple[str, Any]]
 
 
 @dataclass
@@ -60,7 +62,7 @@ class FitCheck:
                 except BadValue as error:
                     fit.breaks.append(str(error))
                     continue
-                if saved and awaited(saved.checkpoint["channel_values"], saved.pending_writes):
+                if saved and awaited(contents(saved.checkpoint, saved.pending_writes)):
                     fit.breaks += inner._misfit_fields(saved)
                     inner._check_position(fit, saved, is_asking)
         return fit
@@ -78,11 +80,11 @@ class FitCheck:
 
     def _check_position(self, fit: Fit, saved: CheckpointTuple, is_asking: bool) -> None:
         """Add to `fit` what has changed about the nodes that a checkpoint stands at."""
-        old, new, values = self.old, self.new, saved.checkpoint["channel_values"]
+        old, new = self.old, self.new
         then, now = renames.to_now(self.history, old.nodes), renames.to_now(self.history, new.nodes)
         triggers = {trigger for node in new.nodes.values() for trigger in node.triggers}
-        fit.breaks += gone(values, saved.pending_writes, new.nodes, triggers, now)
-        due = awaited(values, None) if old.fields else _triggered(old, saved)
+        fit.breaks += gone(contents(saved.checkpoint, saved.pending_writes), new.nodes, triggers, now)
+        due = awaited(contents(saved.checkpoint, None)) if old.fields else _triggered(old, saved)
         for name in due:
             before, after = old.nodes.get(then.get(name, name)), new.nodes.get(now.get(name, name))
             if after is None:
@@ -123,9 +125,13 @@ class FitCheck:
                 yield f"The state now requires the field {name!r}."
 
 
-def awaited(values: Mapping[str, Any], writes: Any) -> list[str]:
-    """Return the nodes that a checkpoint, or its finished tasks' `writes`, has work for."""
-    pairs = _by_channel(values, writes)
+def contents(checkpoint: Checkpoint, writes: Any) -> Contents:
+    """Return a checkpoint's values and its finished tasks' `writes`, each with its channel."""
+    return [*checkpoint["channel_values"].items(), *((channel, value) for _, channel, value in writes or ())]
+
+
+def awaited(pairs: Contents) -> list[str]:
+    """Return the nodes that these channels have work for."""
     sends = [value if isinstance(value, list) else [value] for channel, value in pairs if channel == SENDS]
     names = [each.node for sent in sends for each in sent if isinstance(each, Send)]
     names += [channel.removeprefix(BRANCH) for channel, _ in pairs if channel.startswith(BRANCH)]
@@ -134,23 +140,14 @@ def awaited(values: Mapping[str, Any], writes: Any) -> list[str]:
 
 
 def gone(
-    values: Mapping[str, Any],
-    writes: Any,
-    nodes: Collection[str],
-    channels: Collection[str],
-    now: Mapping[str, str],
+    pairs: Contents, nodes: Collection[str], joins: Collection[str], now: Mapping[str, str]
 ) -> list[str]:
     """Describe what is awaited and no longer there. LangGraph would skip it without a word."""
-    pairs = _by_channel(values, writes)
-    return [_no_node(name) for name in awaited(values, writes) if now.get(name, name) not in nodes] or [
+    return [_no_node(name) for name in awaited(pairs) if now.get(name, name) not in nodes] or [
         f"The join that leads to the node {channel.rpartition(':')[2]!r}, which has begun, has changed."
         for channel, value in pairs
-        if _is_begun_join(channel, value) and renames.channel(channel, now) not in channels
+        if _is_begun_join(channel, value) and renames.channel(channel, now) not in joins
     ]
-
-
-def _by_channel(values: Mapping[str, Any], writes: Any) -> list[tuple[str, Any]]:
-    return [*values.items(), *((channel, value) for _, channel, value in writes or ())]
 
 
 def _no_node(name: str) -> str:

@@ -4,8 +4,7 @@ from typing import Any
 
 from langgraph._internal import _constants as keys
 from langgraph._internal._runnable import RunnableCallable
-from langgraph._internal._typing import MISSING
-from langgraph.channels import BaseChannel, UntrackedValue
+from langgraph.channels import UntrackedValue
 from langgraph.constants import START
 from langgraph.pregel import Pregel, main
 from langgraph.pregel._utils import is_xxh3_128_hexdigest
@@ -13,6 +12,7 @@ from langgraph.store.base import BaseStore
 from langgraph.types import PregelTask
 
 ERROR_SOURCE, RESUME, RETURN = keys.ERROR_SOURCE_NODE, keys.RESUME, keys.RETURN
+is_interrupt_id = is_xxh3_128_hexdigest
 
 
 def is_function_node(body: object) -> bool:
@@ -25,16 +25,8 @@ def is_entry_task(task: PregelTask) -> bool:
     return task.name == START
 
 
-def is_interrupt_id(text: str) -> bool:
-    return is_xxh3_128_hexdigest(text)
-
-
 def untracked_fields(graph: Pregel[Any, Any, Any, Any]) -> frozenset[str]:
     return frozenset(name for name, spec in graph.channels.items() if isinstance(spec, UntrackedValue))
-
-
-def empty_channel(spec: BaseChannel[Any, Any, Any]) -> BaseChannel[Any, Any, Any]:
-    return spec.from_checkpoint(MISSING)
 
 
 def coerce_context(graph: Pregel[Any, Any, Any, Any], context: Any) -> Any:

@@ -7,6 +7,7 @@ import typing
 from collections.abc import Mapping
 from typing import Any
 
+from langgraph._internal._typing import MISSING
 from langgraph.channels import BaseChannel, LastValue
 from langgraph.constants import START
 from langgraph.graph.state import CompiledStateGraph
@@ -16,7 +17,7 @@ from pydantic import BaseModel, ValidationError
 from perdure.core.errors import Refused
 from perdure.core.text import brief
 from perdure.core.types.shape import JsonKind, Shape, kind_of_type, misfit
-from perdure.engine.pregel.helpers import coerce_context, empty_channel
+from perdure.engine.pregel.helpers import coerce_context
 
 Graph = Pregel[Any, Any, Any, Any]
 
@@ -53,7 +54,7 @@ def check_input(name: str, graph: Graph, input: Any, context: Any, saved: Mappin
         return
     state = {}
     for field in shape.fields:
-        channel = empty_channel(graph.builder.channels[field])
+        channel = graph.builder.channels[field].from_checkpoint(MISSING)
         try:
             if field in input:
                 channel.update([copy.deepcopy(input[field])])  # add_messages writes ids into its input

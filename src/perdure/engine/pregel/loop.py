@@ -104,11 +104,11 @@ async def open_loop(inputs: LoopInputs) -> AsyncIterator["Loop"]:
     )
     root.tasks, root.attempt = {}, inputs.attempt
     root.on_writes = lambda task_id, writes: None
+    streams_tokens = any(map(main._is_stream_handler, run.handlers))  # type: ignore[attr-defined]
     inputs.checkpoints.answer_next_load_with(inputs.saved)
     try:
         async with root:
-            loop = Loop(inputs, root, any(map(_streams_tokens, run.handlers)))
-            yield loop
+            yield Loop(inputs, root, streams_tokens)
     except BaseException as error:
         await asyncio.shield(run.on_chain_error(error))
         raise
@@ -205,6 +205,7 @@ class Loop:
         """Run one task to its end, with its own retries, timeout and error handler."""
         root, graph = self._root, self.inputs.graph
         handlers = graph.node_error_handler_map
+        of_renamed = {old: handlers[new] for old, new in root.names_now.items() if new in handlers}
         report = TaskReport(self._answered, self.inputs.attempt, self.inputs.saved_answers, self._edits)
         token = current.set(report)
         try:
@@ -216,10 +217,7 @@ class Loop:
                 submit=cast(Any, lambda: self._submit),
                 put_writes=weakref.WeakMethod(root.put_writes),
                 use_astream=self._stream,
-                node_error_handler_map={
-                    **handlers,
-                    **{old: handlers[new] for old, new in root.names_now.items() if new in handlers},
-                },
+                node_error_handler_map={**handlers, **of_renamed},
                 aschedule_error_handler=root.aschedule_error_handler,
             )
             todo = [each for each in prepared if not each.writes]
@@ -289,10 +287,8 @@ class Loop:
         """Call `keep` with the whole writes of each task that LangGraph will save only a part of."""
 
         def on_writes(task_id: str, writes: Writes) -> None:
-            partial = any(
-                c in self._untracked or (c == keys.TASKS and self._has_untracked(v)) for c, v in writes
-            )
-            if partial and keys.ERROR not in dict(writes):
+            lost = (c in self._untracked or (c == keys.TASKS and self._has_untracked(v)) for c, v in writes)
+            if any(lost) and keys.ERROR not in dict(writes):
                 keep(task_id, list(writes))
 
         self._root.on_writes = on_writes
@@ -384,7 +380,3 @@ class Loop:
             unwritten = name not in written and name not in root.trigger_to_nodes and name != keys.TASKS
             if unwritten and self.inputs.checkpoints.changed_in_place(value):
                 versions[name] = self.inputs.checkpoints.get_next_version(versions[name], None)
-
-
-def _streams_tokens(handler: Any) -> bool:
-    return bool(main._is_stream_handler(handler))  # type: ignore[attr-defined]

@@ -26,7 +26,7 @@ from perdure.engine.pregel.reports import CALL_SITE, CallSite, Edit, Pause, Plac
 from perdure.engine.pregel.scopes import BubblingExit
 from perdure.storage.langgraph.checkpoints import Checkpoints
 from perdure.storage.langgraph.records import EDITED, TURN
-from perdure.tasks.context import AttemptInfo, Scope, here
+from perdure.tasks.context import AttemptInfo, Scope, here, setting
 
 # Kept in checkpoint metadata, so that they are committed with the checkpoint they describe.
 LAST_STEP = "perdure_last_step"
@@ -97,11 +97,8 @@ class _Watched(PregelLoop):
             self._restore_names, self._amended = None, frozenset()
         _outrun_clock(self.checkpoint["id"])
         namespace = self.config[keys.CONF].get(keys.CONFIG_KEY_CHECKPOINT_NS, "")
-        token = chosen_id.set(cast(Checkpoints, self.checkpointer).id_for(namespace, self.step))
-        try:
+        with setting(chosen_id, cast(Checkpoints, self.checkpointer).id_for(namespace, self.step)):
             super()._put_checkpoint(metadata)
-        finally:
-            chosen_id.reset(token)
 
     def _labels(self) -> dict[str, Any]:
         raise NotImplementedError
@@ -125,8 +122,6 @@ class _Watched(PregelLoop):
 
 
 class _WatchedAsync(_Watched, AsyncPregelLoop):
-    """What changes in every async loop that runs under Perdure."""
-
     async def aaccept_push(self, task: Any, write_idx: int, call: Any = None) -> Any:
         note = _note_call(task, call)
         return note(await super().aaccept_push(task, write_idx, call))
@@ -228,8 +223,8 @@ class Nested(_Watched):
 
     def _require_nodes(self, history: Renames) -> None:
         """Block if nodes are gone from a subgraph that a node calls out of sight of the graph version."""
-        values, names = self.checkpoint["channel_values"], renames.to_now(history, self.nodes)
-        if gone := fit.gone(values, self.checkpoint_pending_writes, self.nodes, self.channels, names):
+        held = fit.contents(self.checkpoint, self.checkpoint_pending_writes)
+        if gone := fit.gone(held, self.nodes, self.channels, renames.to_now(history, self.nodes)):
             raise cast(Scope, here().scope).exit_with(Blocked(gone[0], fit.REMEDY))
 
     def _stop_at_breakpoint(self) -> None:
@@ -244,8 +239,6 @@ class Nested(_Watched):
 
 
 class NestedAsync(Nested, _WatchedAsync):
-    """An async subgraph's loop."""
-
     def after_tick(self) -> None:
         if not self.checkpointer:
             self._put_checkpoint_fut = cast(Any, asyncio.get_running_loop().create_future())
@@ -254,8 +247,6 @@ class NestedAsync(Nested, _WatchedAsync):
 
 
 class NestedSync(Nested, SyncPregelLoop):
-    """A sync subgraph's loop."""
-
     def after_tick(self) -> None:
         if not self.checkpointer:
             self._put_checkpoint_fut = concurrent.futures.Future()

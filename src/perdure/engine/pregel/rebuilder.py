@@ -10,12 +10,13 @@ from langgraph._internal._config import ensure_config
 from langgraph._internal._typing import MISSING
 from langgraph.channels import BaseChannel, DeltaChannel
 from langgraph.checkpoint.base import CheckpointTuple
-from langgraph.pregel import Pregel, _algo
+from langgraph.pregel import _algo
 from langgraph.pregel._checkpoint import channels_from_checkpoint
 from langgraph.pregel._io import read_channels
 from langgraph.runtime import Runtime
 from langgraph.store.base import BaseStore
 
+from perdure.engine.pregel.inputs import Graph
 from perdure.engine.pregel.loop_classes import FIRST_STEP, LAST_STEP
 from perdure.engine.pregel.reports import Writes
 from perdure.storage.langgraph.checkpoints import Checkpoints
@@ -25,12 +26,7 @@ class Rebuilder:
     """Rebuilds one line of checkpoints, in order. It carries DeltaChannels along, to stay linear."""
 
     def __init__(
-        self,
-        graph: Pregel[Any, Any, Any, Any],
-        config: RunnableConfig,
-        context: Any,
-        store: BaseStore,
-        saver: Checkpoints,
+        self, graph: Graph, config: RunnableConfig, context: Any, store: BaseStore, saver: Checkpoints
     ) -> None:
         self.graph, self._store, self._saver = graph, store, saver
         self._config = ensure_config(graph.config, config)

@@ -12,7 +12,7 @@ from langgraph.errors import GraphBubbleUp, GraphInterrupt, ParentCommand
 from perdure.core.task_exits import AwaitAnswer, Backoff, TaskExit
 from perdure.core.text import brief
 from perdure.core.tracing import span
-from perdure.engine.langchain import tokens, usage
+from perdure.engine.langchain.models import watching_models
 from perdure.engine.pregel.reports import Place, TaskReport
 from perdure.storage.tables import events
 from perdure.tasks.context import Scope, TaskContext, in_context
@@ -53,9 +53,7 @@ class Scoped(Runnable[Any, Any]):
             await _apay(payer)
             return await self._body.ainvoke(input, config, **kwargs)
 
-    async def astream(
-        self, input: Any, config: RunnableConfig | None = None, **kwargs: Any
-    ) -> AsyncIterator[Any]:
+    async def astream(self, input: Any, config: Any = None, **kwargs: Any) -> AsyncIterator[Any]:
         """Stream the task. LangGraph does so only to drive its callbacks, and drops the chunks."""
         with self._step() as payer:
             await _apay(payer)
@@ -98,7 +96,7 @@ class Scoped(Runnable[Any, Any]):
         scope = Scope(attempt, place.id, self._node, place.parent, report.exits, report.in_flight)
         scope.task, report.scopes[self._task_id] = self._task_id, scope
         try:
-            with in_context(TaskContext(scope)), _model_handlers(), ExitStack() as clocks:
+            with in_context(TaskContext(scope)), watching_models(), ExitStack() as clocks:
                 for payer in set(scope.payers).difference(place.parent.payers if place.parent else ()):
                     clocks.enter_context(attempt.results.meter.clock(payer))
                 if attempt.results.ended:
@@ -148,15 +146,3 @@ def _ending(stop: BaseException) -> dict[str, str]:
     if isinstance(stop, Exception):
         return {"outcome": "failed", "error": brief(f"{type(stop).__name__}: {stop}")}
     return {"outcome": "stopped"}
-
-
-@contextmanager
-def _model_handlers() -> Iterator[None]:
-    """Give the block's model calls Perdure's two callback handlers. A nested task shares its parent's."""
-    tokens_before = tokens.handler.set(tokens.handler.get() or tokens.TokenHandler())
-    usage_before = usage.handler.set(usage.handler.get() or usage.UsageHandler())
-    try:
-        yield
-    finally:
-        usage.handler.reset(usage_before)
-        tokens.handler.reset(tokens_before)

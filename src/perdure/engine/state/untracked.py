@@ -17,8 +17,6 @@ from perdure.storage.tables import untracked
 
 
 class UntrackedValues:
-    """Saves and restores one loop's untracked values."""
-
     def __init__(self, loop: Loop) -> None:
         self._loop, self._inputs, self._thread_id = loop, loop.inputs, loop.inputs.attempt.thread.id
         self._fields = untracked_fields(loop.inputs.graph)

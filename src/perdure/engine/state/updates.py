@@ -7,7 +7,7 @@ from pydantic import BaseModel
 
 from perdure.core.errors import Refused
 from perdure.core.types.shape import kind_of
-from perdure.engine.pregel.inputs import Graph, describe, kind_of_channel
+from perdure.engine.pregel.inputs import describe, kind_of_channel
 from perdure.engine.pregel.loop import Loop
 from perdure.engine.pregel.reports import Edit
 from perdure.storage.database import Session
@@ -15,7 +15,6 @@ from perdure.storage.langgraph.checkpoints import Change, require_storable
 from perdure.storage.tables import interrupts
 from perdure.storage.tables import requests as request_table
 from perdure.storage.tables.requests import Request, UpdateStage
-from perdure.tasks.context import AttemptInfo
 
 
 @dataclass
@@ -39,19 +38,20 @@ class Updates:
 
     async def apply(self, loop: Loop) -> bool:
         """Apply, defer or drop each waiting update, and return whether the state has changed."""
-        attempt, saver, is_changed = loop.inputs.attempt, loop.inputs.checkpoints, False
+        thread_id, writer = loop.inputs.attempt.thread.id, loop.inputs.attempt.writer
+        is_changed = False
         for request in list(self.waiting):
             edit = _edit(request)
-            if problem := _objection(loop, loop.inputs.graph, edit):
+            if problem := _objection(loop, edit):
                 reason = f"The update was not applied: {problem}."
                 if request.body.get("is_required"):  # a fork must not run on without its edit
                     raise Refused(reason)
-                await _record(attempt, request, UpdateStage.DROPPED, reason)
+                await writer.awrite(_drop, thread_id, request.id, reason)
             elif loop.must_wait(edit):
-                await _record(attempt, request, UpdateStage.DEFERRED)
+                await writer.awrite(request_table.set_stage, thread_id, request.id, UpdateStage.DEFERRED)
                 continue
             else:
-                saver.with_next_write(_as_applied(attempt.thread.id, request, loop.checkpoint))
+                loop.inputs.checkpoints.with_next_write(_as_applied(thread_id, request, loop.checkpoint))
                 await loop.apply(edit)
                 is_changed = True
             self.waiting.remove(request)
@@ -59,12 +59,12 @@ class Updates:
 
 
 def _edit(request: Request) -> Edit:
-    body = request.body
-    return Edit(request.id, body.get("values") or {}, body.get("message"))
+    return Edit(request.id, request.body.get("values") or {}, request.body.get("message"))
 
 
-def _objection(loop: Loop, graph: Graph, edit: Edit) -> str | None:
+def _objection(loop: Loop, edit: Edit) -> str | None:
     """Return why the graph cannot take this edit, if it cannot."""
+    graph = loop.inputs.graph
     if not isinstance(graph, CompiledStateGraph) or not loop.fields:
         return "only a StateGraph with named fields has state to edit"
     for name in ["messages"] if edit.message else edit.values:
@@ -92,12 +92,6 @@ def _as_applied(thread_id: str, request: Request, checkpoint: str) -> Change:
     return change
 
 
-async def _record(
-    attempt: AttemptInfo, request: Request, stage: UpdateStage, refusal: str | None = None
-) -> None:
-    def change(session: Session) -> None:
-        request_table.set_stage(session, attempt.thread.id, request.id, stage)
-        if refusal:
-            request_table.set_verdict(session, attempt.thread.id, request.id, "refused", refusal)
-
-    await attempt.writer.awrite(change)
+def _drop(session: Session, thread_id: str, id: str, reason: str) -> None:
+    request_table.set_stage(session, thread_id, id, UpdateStage.DROPPED)
+    request_table.set_verdict(session, thread_id, id, "refused", reason)

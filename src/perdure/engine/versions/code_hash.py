@@ -14,16 +14,8 @@ from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
 _FRAMEWORKS = ("langgraph", "langchain", "deepagents")
-_LIBRARIES = (
-    "anthropic",
-    "httpx",
-    "langsmith",
-    "openai",
-    "perdure",
-    "pydantic",
-    "pydantic_core",
-    "typing_extensions",
-)
+_PROVIDERS = ("anthropic", "langsmith", "openai")
+_LIBRARIES = (*_PROVIDERS, "httpx", "perdure", "pydantic", "pydantic_core", "typing_extensions")
 _MOST_OBJECTS = 5000
 
 
