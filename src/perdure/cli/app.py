@@ -1,4 +1,4 @@
-"""The Typer app, and the decorator that adds a command to it."""
+"""The Typer app, and how a command and its flags are declared."""
 
 import inspect
 from collections.abc import Awaitable, Callable
@@ -7,12 +7,10 @@ from typing import Annotated, Any
 
 import typer
 
-from perdure.cli.arguments import AsJson
 from perdure.cli.output.screen import Screen
 from perdure.cli.process import Exit, execute
 
 _Command = Callable[..., Awaitable[Exit | None]]
-_AS_JSON = inspect.Parameter("as_json", inspect.Parameter.KEYWORD_ONLY, default=False, annotation=AsJson)
 
 app = typer.Typer(
     no_args_is_help=True,
@@ -22,6 +20,22 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
     epilog="Exit codes: 0 done, 1 failed, 2 refused or misused, 3 the run has stopped for a person.",
 )
+
+
+def option(usage: str, help: str, **more: Any) -> Any:
+    """Declare a flag as help shows it, such as "--message -m TEXT". With no placeholder, Typer picks one."""
+    *names, last = usage.split()
+    if last.startswith("-"):
+        return typer.Option(*names, last, help=help, **more)
+    return typer.Option(*names, metavar=last, help=help, **more)
+
+
+def argument(help: str, **more: Any) -> Any:
+    return typer.Argument(help=help, show_default=False, **more)
+
+
+_AsJson = Annotated[bool, option("--json", "Print JSON, and nothing else on standard output.")]
+_AS_JSON = inspect.Parameter("as_json", inspect.Parameter.KEYWORD_ONLY, default=False, annotation=_AsJson)
 
 
 def _show_version(wanted: bool) -> None:

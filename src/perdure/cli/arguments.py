@@ -6,25 +6,12 @@ import sys
 from contextlib import suppress
 from typing import Annotated, Any
 
-import typer
-
+from perdure.cli.app import argument, option
 from perdure.core.errors import Refused
 from perdure.core.text import brief, parse_json
 from perdure.core.validation import MAX_VALUE_BYTES, too_large
 
 _SOURCES = "JSON, @FILE, or - for standard input."
-
-
-def option(usage: str, help: str, **more: Any) -> Any:
-    """Declare a flag as help shows it, such as "--message -m TEXT". With no placeholder, Typer picks one."""
-    *names, last = usage.split()
-    if last.startswith("-"):
-        return typer.Option(*names, last, help=help, **more)
-    return typer.Option(*names, metavar=last, help=help, **more)
-
-
-def argument(help: str, **more: Any) -> Any:
-    return typer.Argument(help=help, show_default=False, **more)
 
 
 def login_name() -> str | None:
@@ -58,7 +45,6 @@ By = Annotated[
 Roles = Annotated[list[str] | None, option("--role ROLE", "A role that you decide in.")]
 InterruptId = Annotated[str, argument("From `perdure status ID`.")]
 Wait = Annotated[bool, option("--wait", "Stay until the thread ends or stops for a person.")]
-AsJson = Annotated[bool, option("--json", "Print JSON, and nothing else on standard output.")]
 Targets = Annotated[
     list[str] | None,
     argument(

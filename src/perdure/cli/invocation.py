@@ -84,9 +84,8 @@ class Invocation(AsyncExitStack):
 
     async def show(self, thread: Thread, status: Status | None = None) -> None:
         """Print a status, and how to unblock the thread. The command's own worker gets to finish first."""
-        status = status or await unless_broken(
-            self._worker, thread.wait() if self._worker else thread.status()
-        )
+        if status is None:
+            status = await (unless_broken(self._worker, thread.wait()) if self._worker else thread.status())
         self.screen.status(status)
         if status.state is State.BLOCKED and not self.screen.as_json:
             reports.how_to_resolve(self.screen, thread.id, await thread.effects())
@@ -159,10 +158,9 @@ class Invocation(AsyncExitStack):
 
 
 def _wakes_soon(status: Status) -> bool:
-    is_asleep = status.state is State.WAITING and not status.interrupts and not status.callbacks
-    return bool(
-        is_asleep and status.wakes_at and status.wakes_at.timestamp() < time.time() + SHORT_SLEEP_SECONDS
-    )
+    if status.state is not State.WAITING or status.interrupts or status.callbacks:
+        return False
+    return status.wakes_at is not None and status.wakes_at.timestamp() < time.time() + SHORT_SLEEP_SECONDS
 
 
 async def _stops_within(thread: Thread, seconds: float) -> bool:

@@ -33,9 +33,8 @@ async def may_be_first(backend: Backend, thread_id: str, run_id: str) -> bool:
 async def log_end(backend: Backend, thread_id: str) -> LogEnd:
     def read(session: Session) -> LogEnd:
         head, closed = events.head(session, thread_id), events.last_step_closed(session, thread_id)
-        return LogEnd(
-            head, closed, snapshots.at(session, thread_id, head), agui_runs.last_sent(session, thread_id)
-        )
+        state, last = snapshots.at(session, thread_id, head), agui_runs.last_sent(session, thread_id)
+        return LogEnd(head, closed, state, last)
 
     return await backend.database.read(read)
 

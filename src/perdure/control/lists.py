@@ -52,13 +52,11 @@ async def thread_page(
         return [], None
     owner = reader.name if reader else owner
 
-    def read(session: Session) -> tuple[list[Summary], ThreadPosition | None]:
-        found = threads.newest(
-            session, state, graph, limit + 1, owner=owner, metadata=metadata, before=before
-        )
+    def read(s: Session) -> tuple[list[Summary], ThreadPosition | None]:
+        found = threads.newest(s, state, graph, limit + 1, owner=owner, metadata=metadata, before=before)
         last = found[limit - 1] if len(found) > limit else None
         following = (last.info.created_at, last.id) if last else None
-        return [_summary(session, each) for each in found[:limit]], following
+        return [_summary(s, each) for each in found[:limit]], following
 
     return await backend.database.read(read)
 

@@ -42,10 +42,8 @@ def failure(request: Request | None, error: Exception) -> Response:
         case Unavailable():  # the message may name hosts and paths
             logger.warning("%s", error)
             detail = "Temporal, the database, a worker or sign-in is not answering. Try again."
-            is_operator = request is not None and "operator" in getattr(
-                request.scope.get("user"), "roles", ()
-            )
-            return reply({"detail": str(error) if is_operator else detail}, 503, {"Retry-After": "2"})
+            roles = getattr(request.scope.get("user"), "roles", ()) if request is not None else ()
+            return reply({"detail": str(error) if "operator" in roles else detail}, 503, {"Retry-After": "2"})
         case _:
             status = 404 if isinstance(error, Unknown) else 422 if isinstance(error, Invalid) else 409
             detail = str(error)

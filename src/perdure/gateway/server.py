@@ -33,10 +33,8 @@ def listen(host: str, port: int, options: Options) -> socket.socket:
             )
         listener = socket.create_server(address, family=family, backlog=2048)
     except (OSError, UnicodeError) as error:
-        cause = getattr(error, "strerror", None) or str(error)
-        raise Refused(
-            f"Cannot listen on {host}:{port}: {cause.partition(' (')[0]}. Try another --port or --host."
-        ) from None
+        cause = (getattr(error, "strerror", None) or str(error)).partition(" (")[0]
+        raise Refused(f"Cannot listen on {host}:{port}: {cause}. Try another --port or --host.") from None
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     return listener
 
@@ -61,18 +59,14 @@ async def serving(
     """
     allowed, most = resource.getrlimit(resource.RLIMIT_NOFILE)
     with contextlib.suppress(ValueError, OSError):  # each open stream is a file
-        resource.setrlimit(
-            resource.RLIMIT_NOFILE, (max(allowed, min(most, 2**16) if most > 0 else 10240), most)
-        )
+        wanted = min(most, 2**16) if most > 0 else 10240
+        resource.setrlimit(resource.RLIMIT_NOFILE, (max(allowed, wanted), most))
     backend = await Backend.open(settings, target)
     backend.graphs.update(graphs)
     async with Client(backend) as client:
+        app = assemble(settings, options, client)
         config = uvicorn.Config(
-            assemble(settings, options, client),
-            log_config=None,
-            access_log=False,
-            ws="none",
-            timeout_graceful_shutdown=3,
+            app, log_config=None, access_log=False, ws="none", timeout_graceful_shutdown=3
         )
         server, ended = uvicorn.Server(config), concurrent.futures.Future[None]()
 

@@ -8,14 +8,17 @@ from typing import Any
 
 from perdure.core.codec import views
 from perdure.core.interrupts import InterruptKind
-from perdure.core.types.replay import Change, Step
+from perdure.core.types.replay import Divergence, Step
 from perdure.engine.pregel.helpers import RESUME
 from perdure.replay.events import Event
 from perdure.replay.record import Record
 from perdure.storage.langgraph.records import StoredCheckpoint
 from perdure.threads.history import Timeline, awaited, is_input, tasks_from
 
-_UNSHOWN = (InterruptKind.BUDGET, InterruptKind.WAIT)
+Verdict = Divergence | str | None
+"""A step's divergence, or else its note if it has one."""
+
+_NOT_FROM_A_PERSON = (InterruptKind.BUDGET, InterruptKind.WAIT)
 
 
 @dataclass
@@ -112,8 +115,7 @@ class Describer:
         self._answers: defaultdict[str, list[dict[str, Any]]] = defaultdict(list)
         self._effects: defaultdict[str, list[dict[str, Any]]] = defaultdict(list)
         for interrupt in record.questions:
-            is_from_a_person = InterruptKind.of(interrupt.id) not in _UNSHOWN
-            if interrupt.answer is not None and is_from_a_person:
+            if interrupt.answer is not None and InterruptKind.of(interrupt.id) not in _NOT_FROM_A_PERSON:
                 question, value = json.loads(interrupt.value_json), views.shown(interrupt.answer)
                 answer = {"id": interrupt.id, "question": question, "value": value, "by": interrupt.by}
                 self._answers[interrupt.checkpoint].append(answer)
@@ -122,7 +124,7 @@ class Describer:
             task = next((each for each in effect_record.tasks if each in stored), "")
             self._effects[task].append(effect_record.model_dump(include={"name", "key", "state", "attempts"}))
 
-    def step(self, row: Row, agree: bool, note: str | None) -> Step:
+    def step(self, row: Row, verdict: Verdict) -> Step:
         is_new_input = row.child is not None and is_input(row.child)
         tasks = {} if is_new_input else tasks_from(row.parent)
         finished = row.parent.finished if row.parent and tasks else set()
@@ -131,16 +133,15 @@ class Describer:
             waiting = [node for node in awaited(row.parent) if node not in tasks.values()]
             listed += [{"id": None, "node": node, "finished": False} for node in waiting]
         owners = [*tasks_from(row.parent), *([""] if row.child is None else [])]
-        changes: list[Change] = self._timeline.changes(row.child) if row.child else []
         return Step(
             step=row.step,
             namespace=row.saved.namespace,
             checkpoint=row.child.id if row.child else None,
-            agree=agree,
+            agree=not isinstance(verdict, Divergence),
             events=[event.shown() for event in row.events],
             tasks=listed,
-            changes=changes,
+            changes=self._timeline.changes(row.child) if row.child else [],
             answers=self._answers[row.parent.id] if row.parent else [],
             effects=[effect for task in owners for effect in self._effects[task]],
-            note=note,
+            note=verdict.problem if isinstance(verdict, Divergence) else verdict,
         )

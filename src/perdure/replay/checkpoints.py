@@ -15,16 +15,11 @@ from perdure.core.renames import BRANCH
 from perdure.core.task_exits import TaskExit
 from perdure.core.types.graph_version import GraphVersion
 from perdure.core.types.replay import Change
-from perdure.engine.pregel.helpers import (
-    ERROR_SOURCE,
-    RETURN,
-    coerce_context,
-    is_function_node,
-    untracked_fields,
-)
+from perdure.engine.pregel import helpers
 from perdure.engine.pregel.inputs import Graph, describe
 from perdure.engine.pregel.rebuilder import Rebuilder
 from perdure.engine.versions.code_hash import CodeHash
+from perdure.replay.alignment import Row
 from perdure.replay.sandbox import Sandbox
 from perdure.replay.scratch import restored
 from perdure.storage.langgraph.records import CONTROL, SENDS, START, StoredCheckpoint
@@ -57,29 +52,23 @@ class CheckpointReplay:
     """Replays steps, each from its recorded parent, so that one difference does not spoil the rest."""
 
     def __init__(self, sandbox: Sandbox, timeline: Timeline, execute: bool) -> None:
-        self._sandbox, self._timeline, self._executes = sandbox, timeline, execute
+        self.sandbox, self._timeline, self.executes = sandbox, timeline, execute
         self._lines: dict[str, _Line | None] = {}
         self._executed: str | None = None
         self._troubles: dict[str, str] = {}
         self._may_jump: dict[int, bool] = {}
         self.counts: Counter[str] = Counter()
 
-    async def check(
-        self, parent: StoredCheckpoint | None, child: StoredCheckpoint | None, top: StoredCheckpoint | None
-    ) -> str | None:
-        """Replay the step from `parent` to `child`, within the top graph's step from `top`.
-
-        Raises `Differs`, or returns a note if some of it could not be checked.
-        """
-        saved, floor = child or parent, self._sandbox.record.floor
-        assert saved is not None
+    async def check(self, row: Row) -> str | None:
+        """Replay one step. Raises `Differs`, or returns a note if some of it could not be checked."""
+        parent, child, top, floor = row.parent, row.child, row.top, self.sandbox.record.floor
         if floor and (top is None or top.id <= floor):
             return "Not replayed: it is from before a migration, or before checkpoints were pruned."
         if child and child.parent and parent is None:
             raise Differs(f"The checkpoint {child.parent} is missing.", steps_back=1)
         if child and not child.frame:
             raise Differs("The checkpoint cannot be read: its bytes are damaged.")
-        if (line := self._line(saved)) is None:
+        if (line := self._line(row.saved)) is None:
             return "Not rebuilt: this subgraph cannot be found without running its node."
         if parent is None:
             return None
@@ -95,7 +84,7 @@ class CheckpointReplay:
     async def _step(
         self, line: _Line, parent: StoredCheckpoint, child: StoredCheckpoint | None, top: StoredCheckpoint
     ) -> str | None:
-        rebuilder, loaded = line.rebuilder, restored(self._sandbox.record.thread, parent)
+        rebuilder, loaded = line.rebuilder, restored(self.sandbox.record.thread, parent)
         tasks = rebuilder.open(loaded, child.id if child else None, (child or parent).metadata)
         if child and is_input(child):
             fields = getattr(getattr(rebuilder.graph, "builder", None), "channels", {})
@@ -114,8 +103,8 @@ class CheckpointReplay:
             outputs.setdefault(id, (paths[id], []))[1].append((channel, value))
         note = None
         try:
-            if self._executes:
-                await self._execute(parent, top, tasks)
+            if self.executes:
+                await self._execute(parent, top)
             else:
                 await self._route(line, parent, tasks, outputs)
         except Differs:
@@ -137,38 +126,34 @@ class CheckpointReplay:
         return note
 
     def _require_result(self, rebuilder: Rebuilder, last: StoredCheckpoint) -> None:
-        result = self._sandbox.record.result
-        if last.namespace or result is None or untracked_fields(rebuilder.graph):
+        result = self.sandbox.record.result
+        if last.namespace or result is None or helpers.untracked_fields(rebuilder.graph):
             return
         recorded, output = views.comparable(result), rebuilder.output()
         if last.finished:
             raise Differs("The thread is completed, but the checkpoint after this one is missing.")
-        if recorded is not None and (
-            diff := differences({"result": recorded}, {"result": views.comparable(encode(output))})
-        ):
+        if recorded is None:
+            return
+        if diff := differences({"result": recorded}, {"result": views.comparable(encode(output))}):
             raise Differs("The last checkpoint does not give the thread's result.", diff)
 
-    async def _execute(
-        self, parent: StoredCheckpoint, top: StoredCheckpoint, tasks: Mapping[str, Any]
-    ) -> None:
+    async def _execute(self, parent: StoredCheckpoint, top: StoredCheckpoint) -> None:
         """Run the top graph's step again, once, and compare what `parent`'s tasks write with the record."""
-        if top.id < (self._sandbox.record.forked_at or ""):
+        if top.id < (self.sandbox.record.forked_at or ""):
             return  # its answers and receipts are with the thread that this one was forked from
         if self._executed != top.id:
             if (after := self._timeline.child_of(top)) is None or is_input(after):
                 return  # the task that this subgraph ran in never finished
             self._executed, self._troubles = top.id, {}
-            self._troubles = await self._sandbox.execute(top, after)
-        again = self._sandbox.saver.written.get(parent.id, {})
+            self._troubles = await self.sandbox.execute(top, after)
+        again = self.sandbox.saver.written.get(parent.id, {})
+        outputs = [each for each in parent.writes if each.channel not in CONTROL]
+        any_trouble = next(iter(self._troubles.values()), None)
         for id, name in tasks_from(parent).items():
-            trouble = self._troubles.get(id) or (
-                None if id in again else next(iter(self._troubles.values()), None)
-            )
-            if id in parent.finished and ((trouble and id not in again) or id in self._troubles):
+            trouble = self._troubles.get(id) or (None if id in again else any_trouble)
+            if trouble and id in parent.finished:
                 raise Differs(f"The node {name!r} does not finish as it did. {trouble}")
-            recorded = [
-                (w.channel, w.value) for w in parent.writes if w.task == id and w.channel not in CONTROL
-            ]
+            recorded = [(each.channel, each.value) for each in outputs if each.task == id]
             if id in again and (diff := differences(_as_update(recorded), _as_update(again[id]))):
                 raise Differs(f"Run again, the node {name!r} writes something else.", diff)
 
@@ -177,13 +162,13 @@ class CheckpointReplay:
     ) -> None:
         """Run each task's edges and routers on its recorded writes, and compare where they lead."""
         graph = line.rebuilder.graph
-        if not hasattr(graph, "builder") or untracked_fields(graph):
+        if not hasattr(graph, "builder") or helpers.untracked_fields(graph):
             return  # a router may read a value that no checkpoint has
-        failed = {write.task for write in parent.writes if write.channel == ERROR_SOURCE}
+        failed = {write.task for write in parent.writes if write.channel == helpers.ERROR_SOURCE}
         for id, task in tasks.items():
             if id in failed or id not in outputs:
                 continue
-            writes, scope = outputs[id][1], Scope(self._sandbox.attempt(1, {}), id, task.name)
+            writes, scope = outputs[id][1], Scope(self.sandbox.attempt(1, {}), id, task.name)
             try:
                 with in_context(TaskContext(scope)):
                     routed = await line.rebuilder.route(task, [w for w in writes if is_state(w[0])])
@@ -201,15 +186,15 @@ class CheckpointReplay:
         node = line.rebuilder.graph.nodes[name]
         if id(node) not in self._may_jump:
             code, was = CodeHash(node.bound), line.version.nodes.get(name) if line.version else None
-            is_the_users = code.has_own_code and is_function_node(node.bound) and not node.subgraphs
+            is_the_users = code.has_own_code and helpers.is_function_node(node.bound) and not node.subgraphs
             may_be_its_own = {"Command", "Send"} & code.names if is_the_users else name != START
             self._may_jump[id(node)] = bool(may_be_its_own) or (was is not None and was.next == [])
         return self._may_jump[id(node)]
 
     def _line(self, saved: StoredCheckpoint) -> _Line | None:
         if saved.namespace not in self._lines:
-            sandbox, (graph, version) = self._sandbox, self._find(saved)
-            context = coerce_context(sandbox.graph, sandbox.context)
+            sandbox, (graph, version) = self.sandbox, self._find(saved)
+            context = helpers.coerce_context(sandbox.graph, sandbox.context)
             self._lines[saved.namespace] = None
             if graph is not None:
                 rebuilder = Rebuilder(graph, sandbox.config, context, sandbox.store, sandbox.saver)
@@ -218,8 +203,8 @@ class CheckpointReplay:
 
     def _find(self, saved: StoredCheckpoint) -> tuple[Graph | None, GraphVersion | None]:
         """Return today's graph and the recorded version for a checkpoint's namespace, if they are sure."""
-        graph: Any = self._sandbox.graph
-        version = self._sandbox.record.outline
+        graph: Any = self.sandbox.graph
+        version = self.sandbox.record.outline
         for name in (part.partition(":")[0] for part in saved.namespace.split("|") if part):
             node, was = graph.nodes.get(name), version.nodes.get(name) if version else None
             inner = [each for each in node.subgraphs if isinstance(each, Pregel)] if node else []
@@ -272,7 +257,8 @@ def _routes(writes: Any) -> list[Any]:
 def _as_update(output: _Output) -> dict[str, Any]:
     update: dict[str, list[Any]] = {}
     for channel, value in output:
-        if is_state(channel) or channel == RETURN:
-            update.setdefault("return" if channel == RETURN else channel, []).append(views.comparable(value))
+        if is_state(channel) or channel == helpers.RETURN:
+            name = "return" if channel == helpers.RETURN else channel
+            update.setdefault(name, []).append(views.comparable(value))
     shown = {name: values[0] if len(values) == 1 else values for name, values in update.items()}
     return {**shown, "(next)": _routes(output)}

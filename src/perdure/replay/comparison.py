@@ -3,6 +3,7 @@
 import functools
 import tempfile
 import time
+from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -20,7 +21,7 @@ from perdure.engine import patches
 from perdure.engine.loader import credentials
 from perdure.engine.loader.served import ServedGraph
 from perdure.replay import temporal
-from perdure.replay.alignment import Describer, Row, align
+from perdure.replay.alignment import Describer, Row, Verdict, align
 from perdure.replay.checkpoints import CheckpointReplay, Differs
 from perdure.replay.events import Event, read_events
 from perdure.replay.record import Record
@@ -64,7 +65,7 @@ async def compare(
             sandbox = Sandbox(record, graph, served.rules, options, store, scratch)
             replay = CheckpointReplay(sandbox, timeline, execute)
             verdicts = [await _verdict(replay, row, mismatch) for row in rows]
-    langgraphs = _langgraphs_work(record, replay, sandbox, execute, time.perf_counter() - began)
+    langgraphs = _langgraphs_work(replay, time.perf_counter() - began)
 
     found = [each for each in verdicts if isinstance(each, Divergence)]
     unplaced = functools.partial(Divergence, namespace="", checkpoint="")
@@ -83,22 +84,14 @@ async def compare(
         temporal=temporals,
         langgraph=langgraphs,
         notes=_notes(record, execute),
-        steps=[
-            describer.step(
-                row, not isinstance(each, Divergence), each.problem if isinstance(each, Divergence) else each
-            )
-            for row, each in zip(rows, verdicts, strict=True)
-        ],
+        steps=[describer.step(row, verdict) for row, verdict in zip(rows, verdicts, strict=True)],
     )
 
 
-async def _verdict(
-    replay: CheckpointReplay, row: Row, mismatch: temporal.Mismatch | None
-) -> Divergence | str | None:
-    """Return a step's divergence, or else its note if it has one."""
+async def _verdict(replay: CheckpointReplay, row: Row, mismatch: temporal.Mismatch | None) -> Verdict:
     where: dict[str, Any] = {"namespace": row.saved.namespace, "checkpoint": row.saved.id}
     try:
-        note = await replay.check(row.parent, row.child, row.top)
+        note = await replay.check(row)
     except Differs as differs:
         step, problem = row.step - differs.steps_back, differs.problem
         return Divergence(step=step, **where, found_by="langgraph", problem=problem, diff=differs.diff)
@@ -112,27 +105,21 @@ async def _verdict(
 
 
 def _temporals_work(record: Record, events: Sequence[Event], seconds: float) -> Mechanism:
-    kinds = [event.kind for event in events]
-    return Mechanism(
-        ran_again=f"the workflow's code, over {counted(len(record.histories), 'run')}; no node",
-        reused=", ".join(
-            counted(kinds.count(kind), noun)
-            for kind, noun in [("activity", "activity result"), ("signal", "signal"), ("timer", "timer")]
-        ),
-        bytes_read=sum(map(len, record.histories)),
-        seconds=seconds,
-    )
+    kinds = Counter(event.kind for event in events)
+    nouns = {"activity": "activity result", "signal": "signal", "timer": "timer"}
+    ran = f"the workflow's code, over {counted(len(record.histories), 'run')}; no node"
+    reused = ", ".join(counted(kinds[kind], noun) for kind, noun in nouns.items())
+    size = sum(map(len, record.histories))
+    return Mechanism(ran_again=ran, reused=reused, bytes_read=size, seconds=seconds)
 
 
-def _langgraphs_work(
-    record: Record, replay: CheckpointReplay, sandbox: Sandbox, execute: bool, seconds: float
-) -> Mechanism:
+def _langgraphs_work(replay: CheckpointReplay, seconds: float) -> Mechanism:
+    sandbox, record = replay.sandbox, replay.sandbox.record
     reducers = f"the reducers of {counted(replay.counts['checkpoints'], 'step')}"
-    if execute:
-        receipts = sandbox.ledger.receipts_reused
+    if replay.executes:
         answers = sum(each.answer is not None for each in record.questions)
         ran = f"{counted(sandbox.nodes_run, 'top-level node')}, and {reducers}"
-        reused = f"{counted(answers, 'answer')}, {counted(receipts, 'receipt')}"
+        reused = f"{counted(answers, 'answer')}, {counted(sandbox.ledger.receipts_reused, 'receipt')}"
     else:
         ran = f"{reducers} and the edges of {counted(replay.counts['routed'], 'task')}; no node"
         reused = f"the writes of {counted(replay.counts['outputs'], 'task')}"

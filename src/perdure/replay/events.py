@@ -6,7 +6,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
-from temporalio.api.history.v1 import History, HistoryEvent
+from temporalio.api.history.v1 import History
 
 from perdure.core.text import brief
 
@@ -34,14 +34,8 @@ class Event:
 
     def shown(self) -> dict[str, Any]:
         facts = {"attempts": self.attempts, "worker": self.worker} if self.kind == "activity" else {}
-        return {
-            "kind": self.kind,
-            "name": self.name,
-            "run": self.run,
-            "event_ids": self.ids,
-            **facts,
-            "outcome": _PLAINLY.get(self.outcome or "", self.outcome),
-        }
+        where = {"kind": self.kind, "name": self.name, "run": self.run, "event_ids": self.ids}
+        return {**where, **facts, "outcome": _PLAINLY.get(self.outcome or "", self.outcome)}
 
 
 def read_events(histories: Sequence[History], sent: Mapping[str, str]) -> list[Event]:
@@ -60,39 +54,34 @@ def read_events(histories: Sequence[History], sent: Mapping[str, str]) -> list[E
 def _of_run(run: int, history: History, sent: Mapping[str, str]) -> Iterator[Event]:
     begun: dict[int, Event] = {}
     for event in history.events:
-        kind, about = _attributes(event)
+        id, attributes = event.event_id, event.WhichOneof("attributes") or ""
+        kind = attributes.removesuffix("_event_attributes")
+        about: Any = getattr(event, attributes, None)
         if kind == "activity_task_scheduled":
-            name = about.activity_type.name
-            begun[event.event_id] = Event(
-                run, "activity", name, [event.event_id], outcome="under way", request=_json(about.input)
-            )
-            yield begun[event.event_id]
+            name, request = about.activity_type.name, _json(about.input)
+            begun[id] = Event(run, "activity", name, [id], outcome="under way", request=request)
+            yield begun[id]
         elif kind == "timer_started":
             name = str(_json_of(event.user_metadata.summary.data) or "timer")
-            begun[event.event_id] = Event(run, "timer", name, [event.event_id], outcome="set")
-            yield begun[event.event_id]
+            begun[id] = Event(run, "timer", name, [id], outcome="set")
+            yield begun[id]
         elif kind == "workflow_execution_signaled":
             body = _json(about.input)
             text = sent.get(str(body.get("answer_id") or body.get("order_id")), brief(json.dumps(body)))
-            yield Event(run, "signal", about.signal_name, [event.event_id], outcome=text)
+            yield Event(run, "signal", about.signal_name, [id], outcome=text)
         elif kind == "workflow_execution_cancel_requested":
-            yield Event(run, "signal", "cancel", [event.event_id], outcome="requested")
+            yield Event(run, "signal", "cancel", [id], outcome="requested")
         elif kind.startswith("timer_") and (timer := begun.get(about.started_event_id)):
-            timer.ids.append(event.event_id)
+            timer.ids.append(id)
             timer.outcome = kind.removeprefix("timer_")
         elif kind.startswith("activity_task_") and (activity := begun.get(about.scheduled_event_id)):
-            activity.ids.append(event.event_id)
+            activity.ids.append(id)
             if kind == "activity_task_started":
                 activity.attempts, activity.worker = about.attempt, about.identity
             else:
                 activity.reply = _json(about.result) if kind == "activity_task_completed" else {}
                 ending = kind.removeprefix("activity_task_").replace("_", " ")
                 activity.outcome = activity.reply.get("kind") or ending
-
-
-def _attributes(event: HistoryEvent) -> tuple[str, Any]:
-    name = event.WhichOneof("attributes") or ""
-    return name.removesuffix("_event_attributes"), getattr(event, name, None)
 
 
 def _json(payloads: Any) -> dict[str, Any]:

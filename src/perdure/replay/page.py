@@ -10,6 +10,11 @@ from perdure.replay import summaries
 from perdure.threads.history import path_of
 
 _POLICY = "default-src 'none'; style-src 'unsafe-inline'"
+_FINDERS = {
+    "temporal": "Temporal's replay",
+    "langgraph": "LangGraph's replay",
+    "both": "comparing the two records",
+}
 _WIDTH = 2000
 _SHOWN = 6
 """Changes of a step that are shown before the rest fold away."""
@@ -29,18 +34,14 @@ def render(replay: Replay) -> str:
         _tag("title", "", f"Replay of {replay.thread}"),
         _tag("style", "", style),
     ]
+    temporal = _mechanism("Temporal", "Replays decisions, and reuses results", replay.temporal)
+    langgraph = _mechanism("LangGraph", "Restores state, and takes each step again", replay.langgraph)
     body = [
         _tag("p", "eyebrow", "Perdure replay of thread ", _tag("b", "", replay.thread), f" ({replay.graph})"),
         _tag("h1", "agree" if replay.agree else "differ", summaries.verdict(replay)),
         *(_tag("p", "note", note) for note in replay.notes),
         *([_divergence(replay.divergence)] if replay.divergence else []),
-        _tag(
-            "div",
-            "row heads",
-            _mechanism("Temporal", "Replays decisions, and reuses results", replay.temporal),
-            _tag("div", "spine"),
-            _mechanism("LangGraph", "Restores state, and takes each step again", replay.langgraph),
-        ),
+        _tag("div", "row heads", temporal, _tag("div", "spine"), langgraph),
         *(_step(step, with_run, step is first) for step in replay.steps),
     ]
     inside = _tag("head", "", *head) + _tag("body", "", _tag("main", "", *body))
@@ -48,14 +49,9 @@ def render(replay: Replay) -> str:
 
 
 def _divergence(found: Divergence) -> _Markup:
-    by = {
-        "temporal": "Temporal's replay",
-        "langgraph": "LangGraph's replay",
-        "both": "comparing the two records",
-    }
     diff = [_tag("p", "dim", "Recorded → replayed"), *map(_change, found.diff)] if found.diff else []
     link = _Markup('<a href="#first">Go to the step</a>')
-    heading = _tag("h2", "", f"Found by {by[found.found_by]}")
+    heading = _tag("h2", "", f"Found by {_FINDERS[found.found_by]}")
     return _tag("section", "card problem", heading, _tag("p", "", found.problem), *diff, link)
 
 

@@ -22,14 +22,7 @@ from perdure.storage.database import Session
 from perdure.storage.langgraph import records
 from perdure.storage.langgraph.records import Stored, StoredCheckpoint
 from perdure.storage.tables import answers as answer_table
-from perdure.storage.tables import (
-    decisions,
-    interrupts,
-    ledger,
-    results,
-    threads,
-    versions,
-)
+from perdure.storage.tables import decisions, interrupts, ledger, results, threads, versions
 from perdure.storage.tables import requests as request_table
 from perdure.storage.tables import runs as run_table
 

@@ -82,15 +82,11 @@ class ScratchCheckpoints(Checkpoints):
     async def aget_tuple(self, config: RunnableConfig) -> CheckpointTuple | None:
         return self._preloaded.pop() if self._preloaded else self.get_tuple(config)
 
-    def get_delta_channel_history(
-        self, *, config: RunnableConfig, channels: Sequence[str]
-    ) -> Mapping[str, DeltaChannelHistory]:
-        return BaseCheckpointSaver.get_delta_channel_history(self, config=config, channels=channels)
+    def get_delta_channel_history(self, **asked: Any) -> Mapping[str, DeltaChannelHistory]:
+        return BaseCheckpointSaver.get_delta_channel_history(self, **asked)
 
-    async def aget_delta_channel_history(
-        self, *, config: RunnableConfig, channels: Sequence[str]
-    ) -> Mapping[str, DeltaChannelHistory]:
-        return self.get_delta_channel_history(config=config, channels=channels)
+    async def aget_delta_channel_history(self, **asked: Any) -> Mapping[str, DeltaChannelHistory]:
+        return self.get_delta_channel_history(**asked)
 
     def put(
         self, config: RunnableConfig, checkpoint: Checkpoint, metadata: Any, new_versions: Any
@@ -106,10 +102,8 @@ class ScratchCheckpoints(Checkpoints):
         )
         return {"configurable": {**where, "checkpoint_id": checkpoint["id"]}}
 
-    async def aput(
-        self, config: RunnableConfig, checkpoint: Checkpoint, metadata: Any, new_versions: Any
-    ) -> RunnableConfig:
-        return self.put(config, checkpoint, metadata, new_versions)
+    async def aput(self, *args: Any, **kwargs: Any) -> RunnableConfig:
+        return self.put(*args, **kwargs)
 
     def put_writes(
         self, config: RunnableConfig, writes: Sequence[tuple[str, Any]], task_id: str, task_path: str = ""
@@ -117,10 +111,8 @@ class ScratchCheckpoints(Checkpoints):
         if output := [(channel, encode(value)) for channel, value in writes if channel not in CONTROL]:
             self.written[config["configurable"]["checkpoint_id"]][task_id] = output
 
-    async def aput_writes(
-        self, config: RunnableConfig, writes: Sequence[tuple[str, Any]], task_id: str, task_path: str = ""
-    ) -> None:
-        self.put_writes(config, writes, task_id, task_path)
+    async def aput_writes(self, *args: Any, **kwargs: Any) -> None:
+        self.put_writes(*args, **kwargs)
 
 
 class ScratchStore(BaseStore):

@@ -167,9 +167,8 @@ class Harness:
 
         status, expected = await run(clean := CrashHook())
         if status.state is not State.COMPLETED:
-            raise Refused(
-                f"The graph does not complete even without a crash. {status.error or status.reason}"
-            )
+            why = status.error or status.reason
+            raise Refused(f"The graph does not complete even without a crash. {why}")
         runs = []
         for crash in clean.passed:
             status, done = await run(CrashHook(crash))

@@ -10,8 +10,8 @@ from collections.abc import Awaitable
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, TypeVar
 
-from perdure.cli.app import command
-from perdure.cli.arguments import login_name, option
+from perdure.cli.app import command, option
+from perdure.cli.arguments import login_name
 from perdure.cli.output.screen import Screen
 from perdure.cli.process import Exit, unless_broken
 from perdure.core.errors import Unavailable

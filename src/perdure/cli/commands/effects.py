@@ -3,8 +3,8 @@
 from typing import TYPE_CHECKING, Annotated
 
 from perdure.cli import targets
-from perdure.cli.app import command
-from perdure.cli.arguments import By, InterruptId, Roles, ThreadId, Value, Wait, argument, option, read_json
+from perdure.cli.app import argument, command, option
+from perdure.cli.arguments import By, InterruptId, Roles, ThreadId, Value, Wait, read_json
 from perdure.cli.output import reports
 from perdure.cli.output.screen import Screen
 from perdure.cli.process import Exit
@@ -90,12 +90,8 @@ async def sign(
     roles: Roles = None,
 ) -> None:
     """Print a signed answer, for `temporal workflow signal`."""
-    signal = {
-        "interrupt_id": interrupt_id,
-        "by": by,
-        "roles": roles or [],
-        "value": read_json("--value", value),
-    }
+    given = read_json("--value", value)
+    signal = {"interrupt_id": interrupt_id, "by": by, "roles": roles or [], "value": given}
     targets.apply_project_env()
     if (key := load_settings().signing_key) is None:
         raise Refused("Set PERDURE_SIGNING_KEY to the key that the workers have.")

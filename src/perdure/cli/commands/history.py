@@ -11,19 +11,8 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from perdure.cli import targets
-from perdure.cli.app import command
-from perdure.cli.arguments import (
-    By,
-    DryRun,
-    Ignore,
-    NewId,
-    ThreadId,
-    Values,
-    Wait,
-    argument,
-    option,
-    read_json,
-)
+from perdure.cli.app import argument, command, option
+from perdure.cli.arguments import By, DryRun, Ignore, NewId, ThreadId, Values, Wait, read_json
 from perdure.cli.output import history as draw
 from perdure.cli.output.screen import Screen
 from perdure.cli.process import Exit
@@ -35,6 +24,8 @@ from perdure.replay import page, summaries
 
 if TYPE_CHECKING:
     from perdure.cli.invocation import Invocation
+
+_EXECUTE = "Run the nodes again too. That repeats model calls, and any undeclared side effect."
 
 
 @command()
@@ -60,12 +51,7 @@ async def replay(
     graph: Annotated[
         str | None, option("--graph TARGET", "Default: where it was run from, or its name in langgraph.json.")
     ] = None,
-    execute: Annotated[
-        bool,
-        option(
-            "--execute", "Run the nodes again too. That repeats model calls, and any undeclared side effect."
-        ),
-    ] = False,
+    execute: Annotated[bool, option("--execute", _EXECUTE)] = False,
     html: Annotated[str | None, option("--html [FILE]", "Write the report as one page.")] = None,
     ignore: Ignore = None,
 ) -> Exit:
@@ -83,16 +69,14 @@ async def replay(
     if await _is_a_file(cli, source):
         record = read_file(Path(source))
         target = _target(record.graph, graph, None, ignore)
-        report = await replay_record(
-            record, targets.served(target, target.load(), None, lend=execute), execute
-        )
+        served = targets.served(target, target.load(), None, lend=execute)
+        report = await replay_record(record, served, execute)
     else:
         thread, known = await cli.thread(source), await cli.backend.thread(source)
         await cli.backend.warm_up()
         target = _target(known.run.graph, graph, known.code.source, ignore)
-        report = await thread.replay(
-            targets.served(target, target.load(), None, lend=execute), execute=execute
-        )
+        served = targets.served(target, target.load(), None, lend=execute)
+        report = await thread.replay(served, execute=execute)
     if html == "-":
         cli.screen.raw(page.render(report))
     elif html is None:

@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from rich.text import Text
 
-from perdure.cli.app import command
-from perdure.cli.arguments import By, DryRun, Ignore, Targets, ThreadId, argument, option
+from perdure.cli.app import argument, command, option
+from perdure.cli.arguments import By, DryRun, Ignore, Targets, ThreadId
 from perdure.cli.output import reports
 from perdure.cli.process import Exit
 from perdure.cli.targets import apply_project_env, one, served

@@ -2,19 +2,8 @@
 
 from typing import TYPE_CHECKING, Annotated, Any
 
-from perdure.cli.app import command
-from perdure.cli.arguments import (
-    By,
-    Input,
-    Message,
-    Reason,
-    ThreadId,
-    Values,
-    Wait,
-    argument,
-    option,
-    read_json,
-)
+from perdure.cli.app import argument, command, option
+from perdure.cli.arguments import By, Input, Message, Reason, ThreadId, Values, Wait, read_json
 from perdure.cli.output import reports
 from perdure.cli.process import Exit
 from perdure.core.errors import Refused

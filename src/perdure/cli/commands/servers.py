@@ -12,8 +12,8 @@ from functools import partial
 from typing import TYPE_CHECKING, Annotated, Any
 from urllib.parse import quote
 
-from perdure.cli.app import command
-from perdure.cli.arguments import Ignore, Targets, argument, option
+from perdure.cli.app import argument, command, option
+from perdure.cli.arguments import Ignore, Targets
 from perdure.cli.output.screen import Screen
 from perdure.cli.targets import served
 from perdure.core.errors import Refused

@@ -6,10 +6,10 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from perdure.cli import arguments as flag
 from perdure.cli import targets
-from perdure.cli.app import command
-from perdure.cli.arguments import argument, option, read_json
+from perdure.cli.app import argument, command, option
+from perdure.cli.arguments import read_json
+from perdure.cli.output import reports
 from perdure.cli.output.events import EventLines
-from perdure.cli.output.screen import Screen
 from perdure.cli.process import Exit
 from perdure.core.validation import checked_name
 
@@ -112,7 +112,7 @@ async def list_threads(
     """List threads, newest first."""
     client, is_capped = await cli.connect(), limit is None and not cli.screen.as_json
     found = await client.list(state=state, graph=graph, limit=SHOWN_THREADS + 1 if is_capped else limit)
-    cli.screen.result(found[:SHOWN_THREADS] if is_capped else found, Screen.statuses)
+    cli.screen.result(found[:SHOWN_THREADS] if is_capped else found, reports.statuses)
     if is_capped and len(found) > SHOWN_THREADS:
         cli.screen.note(f"These are the newest {SHOWN_THREADS}. Use --limit for more.")
 

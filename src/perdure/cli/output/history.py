@@ -1,10 +1,11 @@
 """Printing a thread's checkpoints, its two replays side by side, and what a fork would repeat."""
 
 from collections.abc import Sequence
+from typing import Any
 
 from rich.text import Text
 
-from perdure.cli.output.screen import Rows, Screen
+from perdure.cli.output.screen import Row, Screen
 from perdure.core.text import brief, printable, readable
 from perdure.core.types.replay import Change, Checkpoint, Replay, Step
 from perdure.core.types.status import Effect
@@ -20,9 +21,8 @@ def history(screen: Screen, checkpoints: Sequence[Checkpoint]) -> None:
     for each in checkpoints:
         indent = "    " * len(each.namespace.split("|")) if each.namespace else ""
         ran, label = summaries.names(each.ran) or "(input)", summaries.label(each.namespace, each.step)
-        facts = f"  {each.id}" + (
-            f"  {each.created_at.astimezone():%Y-%m-%d %H:%M:%S}" if each.created_at else ""
-        )
+        facts = f"  {each.id}"
+        facts += f"  {each.created_at.astimezone():%Y-%m-%d %H:%M:%S}" if each.created_at else ""
         screen.print(Text.assemble(indent, (printable(f"{label}  {ran}"), "bold"), (facts, "dim")))
         notes = [Text(printable(f"edited: {', '.join(each.edited)}"), "yellow")] if each.edited else []
         for line in [*_changes(each.changes, 100, 20), *notes]:
@@ -32,29 +32,24 @@ def history(screen: Screen, checkpoints: Sequence[Checkpoint]) -> None:
 
 
 def effects_ahead(screen: Screen, effects: Sequence[Effect]) -> None:
-    if not effects:
-        screen.say("No effect would happen again.")
+    def row(each: Effect) -> Row:
+        choice = "reused: it has a business key" if each.has_business_key else "as --effects says"
+        return each.name, each.node, brief(readable(each.arguments), 80), choice
+
+    if effects:
+        screen.table(["EFFECT", "NODE", "ARGUMENTS", "IN THE FORK"], map(row, effects))
     else:
-        choice = {True: "reused: it has a business key", False: "as --effects says"}
-        rows = [
-            [each.name, each.node, brief(readable(each.arguments), 80), choice[each.has_business_key]]
-            for each in effects
-        ]
-        screen.table(["EFFECT", "NODE", "ARGUMENTS", "IN THE FORK"], rows)
+        screen.say("No effect would happen again.")
 
 
 def replay(screen: Screen, report: Replay) -> None:
     with_run = any(event["run"] > 1 for step in report.steps for event in step.events)
-    rows: Rows = [
-        [
-            Text("✓", "green") if step.agree else Text("✗", "bold red"),
-            summaries.label(step.namespace, step.step),
-            _temporal(step, with_run),
-            _langgraph(step),
-        ]
-        for step in report.steps
-    ]
-    screen.table(["", "STEP", "TEMPORAL", "LANGGRAPH"], rows)
+
+    def row(step: Step) -> Row:
+        mark = Text("✓", "green") if step.agree else Text("✗", "bold red")
+        return mark, summaries.label(step.namespace, step.step), _temporal(step, with_run), _langgraph(step)
+
+    screen.table(["", "STEP", "TEMPORAL", "LANGGRAPH"], map(row, report.steps))
     screen.say("")
     for name, did in (("Temporal", report.temporal), ("LangGraph", report.langgraph)):
         if did:
@@ -72,28 +67,21 @@ def replay(screen: Screen, report: Replay) -> None:
 
 
 def _temporal(step: Step, with_run: bool) -> Text:
-    lines = []
-    for event in step.events:
-        if not summaries.is_bookkeeping(event):
-            attempts = f" attempt {event['attempts']}" if (event.get("attempts") or 0) > 1 else ""
-            name = (
-                brief(summaries.event_name(event), _WIDTH),
-                "bold" if event["kind"] == "activity" else "cyan",
-            )
-            ids, outcome = summaries.event_ids(event, with_run), brief(event["outcome"] or "", _WIDTH)
-            worker = f" {brief(event['worker'], 40)}" if event.get("worker") else ""
-            lines.append(
-                Text.assemble((f"{ids} ", "dim"), name, f" {outcome}", (attempts, "yellow"), (worker, "dim"))
-            )
-    return Text("\n").join(lines)
+    shown = (event for event in step.events if not summaries.is_bookkeeping(event))
+    return Text("\n").join(_event(event, with_run) for event in shown)
+
+
+def _event(event: dict[str, Any], with_run: bool) -> Text:
+    line = Text.assemble((f"{summaries.event_ids(event, with_run)} ", "dim"))
+    line.append(brief(summaries.event_name(event), _WIDTH), "bold" if event["kind"] == "activity" else "cyan")
+    line.append(f" {brief(event['outcome'] or '', _WIDTH)}")
+    line.append(f" attempt {event['attempts']}" if (event.get("attempts") or 0) > 1 else "", "yellow")
+    return line.append(f" {brief(event['worker'], 40)}" if event.get("worker") else "", "dim")
 
 
 def _langgraph(step: Step) -> Text:
-    lines = [
-        Text.assemble(
-            (brief(summaries.title(step), 100), "bold"), (f" {(step.checkpoint or '')[:13]}", "dim")
-        )
-    ]
+    title, checkpoint = brief(summaries.title(step), 100), (step.checkpoint or "")[:13]
+    lines = [Text.assemble((title, "bold"), (f" {checkpoint}", "dim"))]
     lines += [Text(printable(summaries.answer(each, _WIDTH)), "cyan") for each in step.answers]
     lines += [Text(printable(summaries.effect(each)), "magenta") for each in step.effects]
     lines += _changes(step.changes, _WIDTH, _SHOWN)

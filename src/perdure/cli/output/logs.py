@@ -61,8 +61,6 @@ def write(level: str, logger: str, message: str, fields: dict[str, Any] | None =
 
 
 class _Lines(logging.Handler):
-    """Sends log records to `write`."""
-
     def emit(self, record: logging.LogRecord) -> None:
         try:
             fields = {name: value for name, value in vars(record).items() if name not in _STOCK_FIELDS}

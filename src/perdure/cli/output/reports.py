@@ -1,4 +1,4 @@
-"""Printing effects, audits, budgets and findings."""
+"""Printing lists of threads, effects, audits, budgets and findings."""
 
 import shlex
 from collections import Counter
@@ -6,15 +6,27 @@ from collections.abc import Sequence
 
 from rich.text import Text
 
-from perdure.cli.output.screen import Rows, Screen
+from perdure.cli.output.screen import STATE_COLOURS, Row, Screen
 from perdure.core.interrupts import InterruptKind
 from perdure.core.text import brief, counted, plain, printable, readable
 from perdure.core.types.migration import Finding
-from perdure.core.types.status import AuditEntry, Effect, Interrupt, Usage
+from perdure.core.types.status import AuditEntry, Effect, Interrupt, Status, Usage
 
 _EFFECT_COLOURS = {"done": "green", "unknown": "yellow", "conflict": "yellow", "sending": "cyan"}
 _EVENT_COLOURS = {"granted": "green", "refused": "red", "rejected": "red", "voided": "yellow"}
 _VERDICT_COLOURS = {"breaks": "red", "refused": "red", "skips": "yellow", "migrated": "green"}
+
+
+def statuses(screen: Screen, statuses: Sequence[Status]) -> None:
+    if not statuses:
+        screen.note("No threads. Start one with `perdure run FILE.py:graph`.")
+        return
+
+    def row(each: Status) -> Row:
+        state, reason = Text(each.state.value, STATE_COLOURS[each.state]), brief(each.reason or "", 60)
+        return each.id, each.graph, state, f"{each.updated_at.astimezone():%Y-%m-%d %H:%M}", reason
+
+    screen.table(["ID", "GRAPH", "STATE", "UPDATED", "REASON"], map(row, statuses))
 
 
 def effects(screen: Screen, effects: Sequence[Effect], thread_id: str) -> None:
@@ -54,50 +66,34 @@ def how_to_resolve(screen: Screen, thread_id: str, effects: Sequence[Effect]) ->
 
 def how_to_raise(screen: Screen, thread_id: str, interrupts: Sequence[Interrupt]) -> None:
     """Print the command that raises each spent budget, once even if it stopped several tasks."""
-    spent = {
-        repr(each.value): each.value
-        for each in interrupts
-        if InterruptKind.of(each.id) is InterruptKind.BUDGET
-    }
-    for each in spent.values():
+    spent = [each.value for each in interrupts if InterruptKind.of(each.id) is InterruptKind.BUDGET]
+    for each in {repr(value): value for value in spent}.values():
         agent = f" --agent {shlex.quote(each['agent'])}" if each["agent"] else ""
-        screen.hint(
-            "Set a new total with", f"perdure budget {shlex.quote(thread_id)}{agent} --{each['kind']} N"
-        )
+        command = f"perdure budget {shlex.quote(thread_id)}{agent} --{each['kind']} N"
+        screen.hint("Set a new total with", command)
 
 
 def findings(screen: Screen, found: Sequence[Finding], usual: str, noun: str) -> None:
     """Print the findings whose verdict is not the `usual` one, and a count of each verdict."""
     if notable := [each for each in found if each.verdict != usual]:
-        rows: Rows = [
-            [each.thread, Text(each.verdict, _VERDICT_COLOURS[each.verdict]), each.detail] for each in notable
-        ]
+        rows = [(f.thread, Text(f.verdict, _VERDICT_COLOURS[f.verdict]), f.detail) for f in notable]
         screen.table(["ID", "VERDICT", "DETAIL"], rows)
     counts = ", ".join(f"{n} {verdict}" for verdict, n in Counter(each.verdict for each in found).items())
     screen.say(f"{counted(len(found), noun)}: {counts}." if found else f"There are no {noun}s.")
 
 
 def audit(screen: Screen, trail: Sequence[AuditEntry]) -> None:
-    rows: Rows = [
-        [
-            f"{each.at.astimezone():%Y-%m-%d %H:%M:%S}",
-            Text(each.event, _EVENT_COLOURS.get(each.event, "")),
-            each.by or "",
-            each.detail,
-        ]
-        for each in trail
-    ]
-    screen.table(["TIME", "EVENT", "BY", "DETAIL"], rows)
+    def row(each: AuditEntry) -> Row:
+        event = Text(each.event, _EVENT_COLOURS.get(each.event, ""))
+        return f"{each.at.astimezone():%Y-%m-%d %H:%M:%S}", event, each.by or "", each.detail
+
+    screen.table(["TIME", "EVENT", "BY", "DETAIL"], map(row, trail))
 
 
 def usage(screen: Screen, lines: Sequence[Usage]) -> None:
-    rows: Rows = [
-        [
-            each.agent or "(thread)",
-            each.kind,
-            Text(plain(each.spent), "yellow" if each.limit is not None and each.spent >= each.limit else ""),
-            "" if each.limit is None else plain(each.limit),
-        ]
-        for each in lines
-    ]
-    screen.table(["AGENT", "KIND", "SPENT", "LIMIT"], rows)
+    def row(each: Usage) -> Row:
+        is_spent = each.limit is not None and each.spent >= each.limit
+        spent = Text(plain(each.spent), "yellow" if is_spent else "")
+        return each.agent or "(thread)", each.kind, spent, "" if each.limit is None else plain(each.limit)
+
+    screen.table(["AGENT", "KIND", "SPENT", "LIMIT"], map(row, lines))

@@ -8,7 +8,7 @@ import logging
 import shlex
 import sys
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -24,12 +24,13 @@ from perdure.core.text import brief, jsonable, printable, readable
 from perdure.core.types.status import Interrupt, State, Status
 from perdure.engine.progress import Happened, Progress
 
-Rows = Sequence[Sequence[str | Text]]
+Row = Sequence[str | Text]
 
 MAX_SHOWN = 20_000
 """Characters of one value on a terminal."""
 
-_COLOURS = {
+_UNWRAPPED = ("STATE", "UPDATED", "TIME", "EVENT", "VERDICT", "")
+STATE_COLOURS = {
     State.RUNNING: "cyan",
     State.WAITING: "yellow",
     State.PAUSED: "yellow",
@@ -108,7 +109,7 @@ class Screen:
         if self.as_json:
             self.json(status)
             return
-        state = (status.state.value, f"bold {_COLOURS[status.state]}")
+        state = (status.state.value, f"bold {STATE_COLOURS[status.state]}")
         self._out.print(Text.assemble("Thread ", (status.id, "bold"), f" ({status.graph}) is ", state, "."))
         thread, is_compensated = shlex.quote(status.id), (status.reason or "").startswith("Compensated")
         if status.error and not is_compensated:
@@ -152,22 +153,6 @@ class Screen:
         if interrupt.response_schema:
             self.say(f"The answer must fit {brief(readable(interrupt.response_schema), 2000)}", "dim")
 
-    def statuses(self, statuses: Sequence[Status]) -> None:
-        if not statuses:
-            self.note("No threads. Start one with `perdure run FILE.py:graph`.")
-        else:
-            rows: Rows = [
-                [
-                    each.id,
-                    each.graph,
-                    Text(each.state.value, _COLOURS[each.state]),
-                    f"{each.updated_at.astimezone():%Y-%m-%d %H:%M}",
-                    brief(each.reason or "", 60),
-                ]
-                for each in statuses
-            ]
-            self.table(["ID", "GRAPH", "STATE", "UPDATED", "REASON"], rows)
-
     def progress(self, progress: Progress, *, with_thread: bool = False) -> None:
         """Print a line for what happened, and keep the running nodes' names beside the spinner."""
         key, node = (progress.thread, progress.task), brief(progress.node, 80)
@@ -175,12 +160,8 @@ class Screen:
             self._running[key] = node
         else:
             self._running.pop(key, None)
-            if progress.seconds is not None:
-                detail = _duration(progress.seconds)
-            else:
-                detail = brief(
-                    progress.detail if isinstance(progress.detail, str) else readable(progress.detail)
-                )
+            said = progress.detail if isinstance(progress.detail, str) else readable(progress.detail)
+            detail = brief(said) if progress.seconds is None else _duration(progress.seconds)
             prefix = f"{time.strftime('%H:%M:%S')} {progress.thread} " if with_thread else ""
             line = Text.assemble((prefix, "dim"), _MARKS[progress.what], f" {node}  ", (detail, "dim"))
             if self._err.is_terminal and not self.as_json:
@@ -207,9 +188,8 @@ class Screen:
 
     def _approval(self, node: str, asked: dict[str, Any]) -> None:
         """Print an approval. Its arguments are shown whole: they are approved, whatever the preview says."""
-        self._out.print(
-            Text.assemble("\n", (node, "bold"), " asks for approval: ", brief(asked["preview"], 2000))
-        )
+        preview = brief(asked["preview"], 2000)
+        self._out.print(Text.assemble("\n", (node, "bold"), " asks for approval: ", preview))
         self.value(asked["arguments"])
         policy = asked["policy"]
         needs = [f"{policy['approvers']} approvers"] if policy["approvers"] > 1 else []
@@ -222,13 +202,11 @@ class Screen:
         if asked["asked_again_because"]:
             self._out.print(Text(brief(f"Asked again. {asked['asked_again_because']}"), "yellow"))
 
-    def table(self, titles: Sequence[str], rows: Rows) -> None:
+    def table(self, titles: Sequence[str], rows: Iterable[Row]) -> None:
         """Print a table. It is folded to fit a terminal, but not for a pipe."""
         table = Table(box=None, pad_edge=False, header_style="dim")
         for title in titles:
-            table.add_column(
-                title, no_wrap=title in ("STATE", "UPDATED", "TIME", "EVENT", "VERDICT", ""), overflow="fold"
-            )
+            table.add_column(title, no_wrap=title in _UNWRAPPED, overflow="fold")
         for row in rows:
             table.add_row(*(cell if isinstance(cell, Text) else Text(printable(cell)) for cell in row))
         console = self._out if self._out.is_terminal else Console(file=self._stdout, width=2000)
@@ -254,8 +232,6 @@ class Screen:
 
 
 class _Notices(logging.Handler):
-    """Prints logged warnings as notes."""
-
     def __init__(self, screen: Screen) -> None:
         super().__init__(logging.WARNING)
         self._screen = screen

@@ -58,10 +58,8 @@ class Action:
             raise Refused(f"The runId {run_id!r} has been used for another request. Give each its own.")
 
         if run is None and not self.request.resume and await self._is_start(first := planner.first(), record):
-            config = access.config_for(thread_id, None)
-            await access.client.start(
-                self.graph, first.input, id=thread_id, config=config, by=access.caller.name
-            )
+            config, by = access.config_for(thread_id, None), access.caller.name
+            await access.client.start(self.graph, first.input, id=thread_id, config=config, by=by)
             first.input, first.ends_from = None, 1
             run = await save(first)
         at = access.on_thread(thread_id, await access.find(thread_id))
@@ -109,16 +107,14 @@ class Action:
             except (Refused, ValueError) as refusal:
                 raise Declined("answer_refused", str(refusal)) from None
             if outcome == "unknown":
-                run.warnings.append(
-                    f"There is no interrupt '{brief(entry.interrupt_id, 80)}', so it was skipped."
-                )
+                id = brief(entry.interrupt_id, 80)
+                run.warnings.append(f"There is no interrupt '{id}', so it was skipped.")
         if run.input is not None:
             run.turn, run.input = await self._send(at, run, may_queue="done" in outcomes), None
         status = await reads.last_status_event(at.backend, at.record.id)
         assert status is not None
-        run.ends_from = status.number + (
-            "expired" in outcomes and status.data["state"] == State.WAITING and status.number <= run.after
-        )
+        is_still_waiting = status.data["state"] == State.WAITING and status.number <= run.after
+        run.ends_from = status.number + ("expired" in outcomes and is_still_waiting)
         return run
 
     async def _send(self, at: ThreadAccess, run: AguiRun, *, may_queue: bool) -> int:

@@ -13,6 +13,7 @@ FIELD = "messages"
 
 _ROLES = {"human": "user", "ai": "assistant", "aimessagechunk": "assistant", "humanmessagechunk": "user"}
 _MEDIA = {"image": "image", "audio": "audio", "video": "video", "document": "file"}
+_SOURCES = {"data": "base64", "url": "url", "file": "file_id"}
 
 
 def from_state(item: Any, place: int) -> Message:
@@ -42,10 +43,8 @@ def to_state(message: Message) -> dict[str, Any]:
     if isinstance(content, list):
         made["content"] = [_block(part) for part in content]
     if message["role"] == "tool":
-        made |= {
-            "tool_call_id": message["toolCallId"],
-            "content": made["content"] or message.get("error") or "",
-        }
+        made["tool_call_id"] = message["toolCallId"]
+        made["content"] = made["content"] or message.get("error") or ""
         made |= {"status": "error"} if message.get("error") else {}
     if calls := message.get("toolCalls"):
         made["tool_calls"] = [
@@ -57,10 +56,7 @@ def to_state(message: Message) -> dict[str, Any]:
 
 def text_of(content: Any) -> str:
     if isinstance(content, list):
-        parts = (
-            each.get("text") if isinstance(each, dict) and each.get("type") == "text" else each
-            for each in content
-        )
+        parts = (c.get("text") if isinstance(c, dict) and c.get("type") == "text" else c for c in content)
         return "".join(each for each in parts if isinstance(each, str))
     return content if isinstance(content, str) else "" if content is None else readable(content)
 
@@ -71,9 +67,7 @@ def tool_call(id: str, name: str, arguments: str) -> dict[str, Any]:
 
 def gist(message: Message) -> tuple[Any, ...]:
     """Reduce a message to what it says. Arguments are data, because a model spaces its JSON as it likes."""
-    calls = [
-        (each["id"], each["function"]["name"], arguments_of(each)) for each in message.get("toolCalls", ())
-    ]
+    calls = [(c["id"], c["function"]["name"], arguments_of(c)) for c in message.get("toolCalls", ())]
     return message["role"], text_of(message.get("content")), calls, message.get("toolCallId")
 
 
@@ -114,8 +108,7 @@ def _block(part: Mapping[str, Any]) -> dict[str, Any]:
     if part["type"] not in _MEDIA:
         raise Invalid(f"A message's parts may be text, {', '.join(_MEDIA)}, but not {part['type']}.")
     source = part["source"]
-    where = {"data": "base64", "url": "url", "file": "file_id"}[source["type"]]
-    block = {"type": _MEDIA[part["type"]], where: source["value"]}
+    block = {"type": _MEDIA[part["type"]], _SOURCES[source["type"]]: source["value"]}
     return block | ({"mime_type": source["mimeType"]} if source.get("mimeType") else {})
 
 
@@ -123,13 +116,12 @@ def _parts(content: Any) -> list[dict[str, Any]] | None:
     """Convert LangChain content blocks to AG-UI parts. None if there is only text."""
     parts: list[dict[str, Any]] = []
     for block in content if isinstance(content, list) else ():
-        kind = next(
-            (k for k, v in _MEDIA.items() if isinstance(block, dict) and v == block.get("type")), None
-        )
+        given = block.get("type") if isinstance(block, dict) else None
+        kind = next((ours for ours, theirs in _MEDIA.items() if theirs == given), None)
         if kind is None:
             parts += [{"type": "text", "text": text}] if (text := text_of([block])) else []
             continue
-        for source, where in (("data", "base64"), ("url", "url"), ("file", "file_id")):
+        for source, where in _SOURCES.items():
             if isinstance(block.get(where), str):
                 about = {"mimeType": str(block.get("mime_type") or "application/octet-stream")}
                 about = about if source == "data" or block.get("mime_type") else {}

@@ -18,7 +18,7 @@ _ROLES = ("user", "assistant", "tool", "system", "developer")
 
 
 class Planner:
-    """Turns one request into a `Run`. It reads and writes nothing."""
+    """Turns one request into an `AguiRun`. It reads and writes nothing."""
 
     def __init__(self, request: RunAgentInput, shape: Shape) -> None:
         self._request, self._fields = request, shape.fields
@@ -36,9 +36,8 @@ class Planner:
         values = {name: value for name, value in self._state.items() if self._takes(name)}
         run = AguiRun(self.asks, input=self._input(values, self._history), messages=self._history, turn=1)
         if dropped := sorted(self._state.keys() - values.keys() - {FIELD}):
-            run.warnings.append(
-                f"The graph's input has no field {brief(', '.join(dropped))}, so that was left out."
-            )
+            names = brief(", ".join(dropped))
+            run.warnings.append(f"The graph's input has no field {names}, so that was left out.")
         if self._history and not self._is_chat:
             run.warnings.append(f"The graph has no field {FIELD!r}. Give its input as the request's state.")
         return run
@@ -54,22 +53,19 @@ class Planner:
 
         run = AguiRun(self.asks, origin=closed, after=end.head)
         run.messages = [*unsaved, *new] if self._is_chat else self._history
-        run.is_out_of_order = self._is_chat and not messages.keeps_order(
-            self._history, [*transcript, *run.messages]
-        )
+        if self._is_chat:
+            run.is_out_of_order = not messages.keeps_order(self._history, [*transcript, *run.messages])
         if new or self._given is not None or (edits and may_edit):
             run.input = self._input(edits, new)
         return run
 
     def _new_messages(self, transcript: list[Message], known: list[Message]) -> list[Message]:
         """Pick the user's messages since the assistant last spoke, and replies to its open calls."""
-        spoke_at = max(
-            (at for at, each in enumerate(self._history) if each["role"] == "assistant"), default=-1
-        )
+        spoken = [at for at, each in enumerate(self._history) if each["role"] == "assistant"]
         seen = [(each["id"], messages.gist(each)) for each in known]
         taken, awaited = {id for id, _ in seen}, {call["id"] for call in messages.open_calls(transcript)}
         new = []
-        for message in self._history[spoke_at + 1 :]:
+        for message in self._history[max(spoken, default=-1) + 1 :]:
             # Under an id that is taken, a reducer would overwrite the older message.
             gist = messages.gist(message)
             renamed = message | {"id": digest(message["id"], gist)}
@@ -98,10 +94,8 @@ class Planner:
         """Build the graph's input, unless the client has forwarded one."""
         if self._given is not None:
             return self._given
-        tools = [
-            each.model_dump(include={"name", "description", "parameters"})
-            for each in self._request.tools or ()
-        ]
+        described = {"name", "description", "parameters"}
+        tools = [each.model_dump(include=described) for each in self._request.tools or ()]
         context = [each.model_dump() for each in self._request.context or ()]
         offered = {"tools": tools, "ag-ui": {"tools": tools, "context": context}}
         if self._request.tools is not None or context:

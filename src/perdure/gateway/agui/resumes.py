@@ -78,9 +78,8 @@ def as_answer(interrupt: Interrupt, payload: Any) -> Any:
     approved, edits, reason = verdict["approved"], verdict.get("editedArgs"), verdict.get("reason")
     if interrupt.is_approval:
         if approved and isinstance(edits, dict) and (left_out := value["arguments"].keys() - edits.keys()):
-            raise ValueError(
-                f"editedArgs replaces all the arguments, and lacks {brief(', '.join(sorted(left_out)))}."
-            )
+            lacking = brief(", ".join(sorted(left_out)))
+            raise ValueError(f"editedArgs replaces all the arguments, and lacks {lacking}.")
         if approved and edits is not None:
             return {"decision": "edit", "arguments": edits}
         return {"decision": "approve"} if approved else {"decision": "reject", "reason": reason}
@@ -88,9 +87,8 @@ def as_answer(interrupt: Interrupt, payload: Any) -> Any:
     def decision(action: dict[str, Any]) -> dict[str, Any]:
         if approved and edits is not None:
             return {"type": "edit", "edited_action": {"name": action.get("name"), "args": edits}}
-        return (
-            {"type": "approve"} if approved else {"type": "reject"} | ({"message": reason} if reason else {})
-        )
+        because = {"message": reason} if reason else {}
+        return {"type": "approve"} if approved else {"type": "reject", **because}
 
     actions = _actions(value)
     if len(actions) > 1 and edits is not None:

@@ -121,8 +121,7 @@ class Stream:
             asked = [await reads.find_interrupt(backend, thread_id, id) for id in status.data["questions"]]
             listed = [resumes.as_interrupt(each, transcript) for each in asked if each]
             if state == State.PAUSED:
-                listed.append(
-                    ui.Interrupt(id=resumes.pause_id(status), reason="perdure:paused", message=reason)
-                )
+                pause_id = resumes.pause_id(status)
+                listed.append(ui.Interrupt(id=pause_id, reason="perdure:paused", message=reason))
             outcome = ui.RunFinishedInterruptOutcome(interrupts=listed)
         return ui.RunFinishedEvent(thread_id=thread_id, run_id=self._run_id, outcome=outcome, result=result)

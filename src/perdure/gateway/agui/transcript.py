@@ -30,18 +30,16 @@ class Transcript:
     def whole(self) -> list[Message]:
         saved = self._saved or []
         ids = {each["id"] for each in saved} if self._coming or self._drafts else ()
-        unsaved = {
-            each["id"]: each for each in [*self._coming, *(draft for _, draft in self._drafts.values())]
-        }
+        drafts = [draft for _, draft in self._drafts.values()]
+        unsaved = {each["id"]: each for each in self._coming + drafts}
         return [*saved, *(each for id, each in unsaved.items() if id not in ids)]
 
     def save(self, items: Any, keep: int = 0) -> None:
         """Note that the state's messages are now `items`, of which the first `keep` are as they were."""
         if isinstance(items, list):
             kept = (self._saved or [])[:keep]
-            self._saved = kept + [
-                messages.from_state(item, at) for at, item in enumerate(items[len(kept) :], len(kept))
-            ]
+            new = enumerate(items[len(kept) :], len(kept))
+            self._saved = kept + [messages.from_state(item, at) for at, item in new]
             ids = {each["id"] for each in self._saved} if self._coming else ()
             self._coming = [each for each in self._coming if each["id"] not in ids]
 
@@ -138,12 +136,8 @@ class Transcript:
         """Emit a whole message, as if it had been streamed."""
         if message["role"] == "tool":
             self._held = [*self._held, message]
-            yield ui.ToolCallResultEvent(
-                message_id=message["id"],
-                tool_call_id=message["toolCallId"],
-                content=message["content"],
-                role="tool",
-            )
+            id, call_id, content = message["id"], message["toolCallId"], message["content"]
+            yield ui.ToolCallResultEvent(message_id=id, tool_call_id=call_id, content=content, role="tool")
         elif message["role"] == "assistant":
             yield from self._stream("", message)
             yield from self.close(message["id"])

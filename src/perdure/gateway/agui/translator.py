@@ -47,9 +47,8 @@ class Translator:
             case "token":
                 yield from transcript.add_text(data["step"], data["message"], data["text"])
             case "tool_call":
-                yield from transcript.add_call(
-                    data["step"], data["message"], data["id"], data["name"], data["arguments"]
-                )
+                call = data["id"], data["name"], data["arguments"]
+                yield from transcript.add_call(data["step"], data["message"], *call)
             case "tool_result":
                 reply = {**data, "role": "tool", "id": data["message"], "tool_call_id": data["id"]}
                 yield from transcript.add_result(data["step"], messages.from_state(reply, 0))

@@ -35,9 +35,8 @@ class Guard:
             await self._app(scope, receive, send)
             return
         path = scope["path"].removeprefix(scope.get("root_path", ""))
-        is_open = scope["method"] in ("GET", "HEAD") and (
-            path in OPEN_PATHS or path.startswith(CONSOLE_FILES)
-        )
+        only_reads = scope["method"] in ("GET", "HEAD")
+        is_open = only_reads and (path in OPEN_PATHS or path.startswith(CONSOLE_FILES))
 
         async def send_guarded(message: Message) -> None:
             if message["type"] == "http.response.start":
@@ -49,7 +48,7 @@ class Guard:
             scope = {**scope, "path": _keeping_slashes(scope)}
             try:
                 scope["user"] = await self._authenticator.admit(Request(scope))
-                if scope["method"] not in ("GET", "HEAD"):
+                if not only_reads:
                     self._require_own_site(Request(scope))
                     receive = _again(await self._body(Request(scope, receive)), receive)
             except ClientDisconnect:

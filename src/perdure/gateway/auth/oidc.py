@@ -40,28 +40,25 @@ class Verifier:
             return None
         for key in await self._keys_for(key_id):
             with suppress(jwt.PyJWTError, Refused, TypeError):
-                return self._named_in(
-                    jwt.decode(
-                        token,
-                        key.key,
-                        ALGORITHMS,
-                        audience=self._settings.audience,
-                        issuer=self._settings.issuer,
-                        leeway=LEEWAY_SECONDS,
-                        options={"require": ["exp", "iss", "aud"]},
-                    )
-                )
+                return self._verified(token, key)
         return None
 
-    def _named_in(self, claims: dict[str, Any]) -> Caller | None:
-        name, roles = (
-            _claim(claims, path) for path in (self._settings.name_claim, self._settings.roles_claim)
+    def _verified(self, token: str, key: jwt.PyJWK) -> Caller | None:
+        settings = self._settings
+        claims = jwt.decode(
+            token,
+            key.key,
+            ALGORITHMS,
+            audience=settings.audience,
+            issuer=settings.issuer,
+            leeway=LEEWAY_SECONDS,
+            options={"require": ["exp", "iss", "aud"]},
         )
-        if self._settings.name_claim == "email" and claims.get("email_verified") in (False, "false"):
+        name, roles = _claim(claims, settings.name_claim), _claim(claims, settings.roles_claim)
+        if settings.name_claim == "email" and claims.get("email_verified") in (False, "false"):
             return None
-        return Caller(
-            name, roles.split() if isinstance(roles, str) else roles if isinstance(roles, list) else ()
-        )
+        roles = roles.split() if isinstance(roles, str) else roles
+        return Caller(name, roles if isinstance(roles, list) else ())
 
     async def _keys_for(self, key_id: str | None) -> list[jwt.PyJWK]:
         def fitting() -> list[jwt.PyJWK]:
@@ -80,9 +77,8 @@ class Verifier:
         try:
             async with httpx.AsyncClient(timeout=5) as http:
                 if (url := self._settings.jwks_url) is None:
-                    about = await http.get(
-                        f"{self._settings.issuer.rstrip('/')}/.well-known/openid-configuration"
-                    )
+                    issuer = self._settings.issuer.rstrip("/")
+                    about = await http.get(f"{issuer}/.well-known/openid-configuration")
                     url = checked_url(about.raise_for_status().json()["jwks_uri"])
                 found = jwt.PyJWKSet.from_dict((await http.get(url)).raise_for_status().json())
             self._keys = [key for key in found.keys if key.key_type != "oct" and key.public_key_use != "enc"]

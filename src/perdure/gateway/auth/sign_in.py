@@ -64,10 +64,8 @@ class Authenticator:
                 _remember(self._failures, address, failures)
         if caller:
             return caller
-        detail = (
-            "That token is not valid, or has expired." if token else "Send `Authorization: Bearer TOKEN`."
-        )
-        raise HTTPException(401, detail, {"WWW-Authenticate": "Bearer"})
+        hint = "That token is not valid, or has expired." if token else "Send `Authorization: Bearer TOKEN`."
+        raise HTTPException(401, hint, {"WWW-Authenticate": "Bearer"})
 
     async def identify(self, request: Request) -> Caller | None:
         """Return the caller or None, and count no guess."""
@@ -82,9 +80,8 @@ class Authenticator:
         if failures is None or (wait := math.ceil(failures.until - time.monotonic())) <= 0:
             return _Failures()
         if failures.count >= MAX_GUESSES:
-            raise HTTPException(
-                429, f"Too many failed sign-ins. Try again in {wait} s.", {"Retry-After": str(wait)}
-            )
+            detail = f"Too many failed sign-ins. Try again in {wait} s."
+            raise HTTPException(429, detail, {"Retry-After": str(wait)})
         return failures
 
     async def _call_authenticate(self, request: Request) -> Caller | None:

@@ -125,9 +125,8 @@ async def export(at: Operable) -> Response:
 @router.get("/replay", response_model=Replay)
 async def replay(at: Operable) -> Response:
     """Compare Temporal's replay with LangGraph's. No node runs, but the gateway imports the graph."""
-    return reply(
-        await replay_thread(at.backend, at.record.id, await _graph_of(at), execute=False, apart=True)
-    )
+    graph = await _graph_of(at)
+    return reply(await replay_thread(at.backend, at.record.id, graph, execute=False, apart=True))
 
 
 async def _graph_of(at: ThreadAccess) -> Any:
