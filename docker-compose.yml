@@ -1,5 +1,5 @@
 # Perdure on one machine: PostgreSQL, Temporal and its UI, two workers and the gateway.
-# docs/operations.md says how to start it, and how to put your own graph in.
+# docs/how-to/operations.md says how to start it, and how to put your own graph in.
 name: perdure
 
 x-hardened: &hardened

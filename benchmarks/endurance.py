@@ -1,6 +1,6 @@
 """Steady load through the gateway, while workers, the gateway, PostgreSQL and Temporal are killed in turn.
 
-uv run python -m benchmarks.endurance [--minutes 30] [--threads 8] [--seed 1]
+uv run --group benchmarks python -m benchmarks.endurance [--minutes 30] [--threads 8] [--seed 1]
 
 One worker is in step mode and one in burst mode. The second is spared until the last round, so that its
 memory can be followed. It exits 1 if a thread did not finish, an effect was doubled or lost, or memory grew.

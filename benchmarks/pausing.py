@@ -1,6 +1,6 @@
 """How long a pause takes to stop an agent in the middle of a model call.
 
-uv run python -m benchmarks.pausing
+uv run --group benchmarks python -m benchmarks.pausing
 """
 
 import asyncio

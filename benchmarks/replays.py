@@ -1,7 +1,7 @@
 """What each replay does and notices, found by experiment; and how long a replay takes.
 
-uv run python -m benchmarks.replays           # the table in docs/replay.md
-uv run python -m benchmarks.replays --speed
+uv run --group benchmarks python -m benchmarks.replays           # the table in docs/concepts/replay.md
+uv run --group benchmarks python -m benchmarks.replays --speed
 """
 
 import asyncio

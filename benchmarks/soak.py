@@ -1,6 +1,6 @@
 """Effects on PostgreSQL under random kills and freezes, counted at a service that does not deduplicate.
 
-uv run python -m benchmarks.soak [--faults 100] [--effects 1000] [--seed 1] [--mode step]
+uv run --group benchmarks python -m benchmarks.soak [--faults 100] [--effects 1000] [--seed 1] [--mode step]
 
 It starts its own PostgreSQL, Temporal, service and workers, all on loopback. It exits 1 if any effect was
 doubled or lost, or any thread needed help.

@@ -1,6 +1,6 @@
 """AG-UI streams from a worker, through the database and a gateway, to a client: three processes.
 
-uv run python -m benchmarks.streams [--streams 500] [--sqlite]
+uv run --group benchmarks python -m benchmarks.streams [--streams 500] [--sqlite]
 
 Each token holds its number and the time at which the model made it. The lease is a minute, because the
 heartbeats of 500 nodes at the default are more than the dev server can take on two shared cores.

@@ -1,6 +1,6 @@
 """What waiting threads cost: a worker's memory and idle CPU, the time to act on an answer, and the inbox.
 
-uv run python -m benchmarks.waiting [--threads 10000] [--sqlite] [--in-memory]
+uv run --group benchmarks python -m benchmarks.waiting [--threads 10000] [--sqlite] [--in-memory]
 
 Starting the threads takes the dev server about 20 minutes. --in-memory uses Temporal's test server, which
 is quicker, and as good for measuring the worker's memory.
