@@ -71,7 +71,7 @@ async def serve(
     backend.graphs.update((graph.name, graph) for graph in graphs)
     await database.read(schema.set_up_langgraph)
     await backend.temporal()
-    await database.write(lambda session: catalogue.publish(session, settings.task_queue, listings))
+    await database.write(catalogue.publish, settings.task_queue, listings)
 
     flusher, visibility = EventFlusher(database), backend.visibility
     await visibility.look(await backend.temporal())

@@ -51,7 +51,7 @@ class Bookkeeping:
     @activity.defn(name=m.SUSPEND)
     async def suspend(self, request: m.Suspend) -> m.Suspended:
         self._latest.append(request.execution.thread)
-        return await self._database.write(lambda session: _suspend(session, request))
+        return await self._database.write(_suspend, request)
 
     @activity.defn(name=m.FINISH)
     async def finish(self, request: m.Finish) -> m.Ended:

@@ -54,10 +54,10 @@ class Notifying:
         if url and secret:
             problem = await post(url, secret, notice) or problem
         if problem is None:
-            await self._database.write(lambda session: notices.delivered(session, notice.thread, notice.id))
+            await self._database.write(notices.delivered, notice.thread, notice.id)
         else:
             logger.warning(
                 "The %s notice of thread %r was not taken: %s.", notice.event, notice.thread, problem
             )
-            await self._database.write(lambda session: notices.failed(session, notice, problem))
+            await self._database.write(notices.failed, notice, problem)
         return problem is not None

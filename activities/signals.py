@@ -38,7 +38,7 @@ class Deciding:
         thread_id, lead = request.execution.thread, clock_lead()
         self._latest.append(thread_id)
         try:
-            read = await self._database.write(lambda session: self._read(session, request, lead))
+            read = await self._database.write(self._read, request, lead)
             if isinstance(read, m.Decided):
                 return read
             verdicts = [await self._decide_answer(thread_id, answer_id) for answer_id in read]
@@ -80,14 +80,8 @@ class Deciding:
         )
 
     async def _decide_answer(self, thread_id: str, answer_id: str) -> Verdict:
-        if verdict := await self._database.write(
-            lambda session: answers.decide(session, thread_id, answer_id)
-        ):
+        if verdict := await self._database.write(answers.decide, thread_id, answer_id):
             return verdict
-        asked = await self._database.read(
-            lambda session: answers.authorization_for(session, thread_id, answer_id)
-        )
+        asked = await self._database.read(answers.authorization_for, thread_id, answer_id)
         objection = await asyncio.to_thread(self._authorizer.objection, asked)
-        return await self._database.write(
-            lambda session: answers.decide_authorized(session, thread_id, answer_id, objection)
-        )
+        return await self._database.write(answers.decide_authorized, thread_id, answer_id, objection)

@@ -10,17 +10,17 @@ from perdure.storage.tables import agui_runs, events, snapshots
 
 
 async def find(backend: Backend, thread_id: str, run_id: str) -> AguiRun | None:
-    return await backend.database.read(lambda session: agui_runs.find(session, thread_id, run_id))
+    return await backend.database.read(agui_runs.find, thread_id, run_id)
 
 
 async def save(backend: Backend, thread_id: str, run_id: str, run: AguiRun) -> AguiRun:
     """Store a run, and return the record that stands, which may be that of an identical request."""
-    return await backend.database.write(lambda session: agui_runs.save(session, thread_id, run_id, run))
+    return await backend.database.write(agui_runs.save, thread_id, run_id, run)
 
 
 async def forget(backend: Backend, thread_id: str, run_id: str) -> None:
     """Delete the record of a run that was refused, so that its id can be used again."""
-    await backend.database.write(lambda session: agui_runs.forget(session, thread_id, run_id))
+    await backend.database.write(agui_runs.forget, thread_id, run_id)
 
 
 async def may_be_first(backend: Backend, thread_id: str, run_id: str) -> bool:

@@ -56,7 +56,7 @@ class Backend:
 
     async def thread(self, thread_id: str) -> ThreadRecord:
         """Read a thread's row. Raises `Unknown` if there is none."""
-        return await self.database.read(lambda session: threads.get(session, thread_id))
+        return await self.database.read(threads.get, thread_id)
 
     async def warm_up(self, *, ui: bool = False, port: int = 0) -> None:
         """Set the embedded server starting, so that it comes up while the caller imports a graph."""

@@ -71,7 +71,7 @@ async def answer(
         return answer_table.verdict_on(session, thread_id, new.id)
 
     async def decide(objection: str | None) -> Verdict:
-        verdict = await backend.database.write(lambda s: answers.decide(s, thread_id, new.id, objection))
+        verdict = await backend.database.write(answers.decide, thread_id, new.id, objection)
         verdict = verdict or await waits.briefly(backend, thread_id, recorded, AUTHORIZER_WAIT_SECONDS)
         if verdict is None:
             raise Unavailable(
@@ -102,7 +102,7 @@ async def request(
 
     async def decide(objection: str | None) -> Request:
         return await backend.database.write(
-            lambda session: requests.decide(session, thread_id, new.id, objection=objection, launch=number)
+            requests.decide, thread_id, new.id, objection=objection, launch=number
         )
 
     decided = await deliver(backend, store, lambda: _signal_request(backend, thread_id, new), decide)

@@ -38,9 +38,7 @@ async def start(backend: Backend, thread: ThreadRecord, *, replace: bool) -> Non
                 await _start(backend, thread, WorkflowIDConflictPolicy.TERMINATE_EXISTING)
     except RPCError as error:
         raise _unavailable("start the thread", error) from error
-    await backend.database.write(
-        lambda session: transitions.apply(session, thread.execution, Trigger.LAUNCHED)
-    )
+    await backend.database.write(transitions.apply, thread.execution, Trigger.LAUNCHED)
 
 
 async def signal(backend: Backend, thread_id: str, name: str, body: dict[str, str]) -> bool:

@@ -28,7 +28,7 @@ async def statuses(
     if filters.get("owner"):
         checked_name("owner's name", filters["owner"])
     wanted = State(state) if state else None
-    found = await backend.database.read(lambda s: threads.newest(s, wanted, graph, limit, **filters))
+    found = await backend.database.read(threads.newest, wanted, graph, limit, **filters)
     found = [await reconciler.reconcile(backend, r) if r.state is State.RUNNING else r for r in found]
     matching = [record for record in found if state in (None, record.state)]
     return await backend.database.read(lambda s: [read_status(s, record, typed) for record in matching])
@@ -66,13 +66,13 @@ async def inbox_page(
 ) -> tuple[list[Item], int, InboxPosition | None]:
     """Return a page of the inbox, oldest first, how many items it has in all, and the next `after`."""
     thread_id = checked_name("thread id", thread_id) if thread_id else None
-    return await backend.database.read(lambda session: inbox.page(session, reader, thread_id, after, limit))
+    return await backend.database.read(inbox.page, reader, thread_id, after, limit)
 
 
 async def graphs(backend: Backend) -> list[Graph]:
     """List the graphs that workers on the task queue have served."""
     queue = backend.settings.task_queue
-    found = await backend.database.read(lambda session: catalogue.every(session, queue))
+    found = await backend.database.read(catalogue.every, queue)
     served = await asyncio.gather(*(backend.is_served(queue, each.name) for each in found))
     return [
         Graph(each.name, dict(each.shape.fields or {}) or None, list(each.shape.required), has_worker)
@@ -82,7 +82,7 @@ async def graphs(backend: Backend) -> list[Graph]:
 
 async def find_graph(backend: Backend, task_queue: str, name: str) -> catalogue.Listing | None:
     """Look a graph up. None if no worker has served the queue yet, and `Refused` if they lack this graph."""
-    return await backend.database.read(lambda session: catalogue.look_up(session, task_queue, name))
+    return await backend.database.read(catalogue.look_up, task_queue, name)
 
 
 async def metrics(backend: Backend) -> bytes:

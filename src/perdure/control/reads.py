@@ -23,7 +23,7 @@ from perdure.threads.status import read_status
 
 
 async def find(backend: Backend, thread_id: str) -> ThreadRecord | None:
-    return await backend.database.read(lambda session: threads.find(session, thread_id))
+    return await backend.database.read(threads.find, thread_id)
 
 
 async def reconciled(backend: Backend, thread_id: str) -> ThreadRecord:
@@ -85,11 +85,11 @@ def stream(
 
 
 async def events_after(backend: Backend, thread_id: str, number: int, limit: int) -> list[Event]:
-    return await backend.database.read(lambda session: events.after(session, thread_id, number, limit))
+    return await backend.database.read(events.after, thread_id, number, limit)
 
 
 async def last_status_event(backend: Backend, thread_id: str) -> Event | None:
-    return await backend.database.read(lambda session: events.latest(session, thread_id, events.STATUS))
+    return await backend.database.read(events.latest, thread_id, events.STATUS)
 
 
 async def snapshot(backend: Backend, thread_id: str) -> tuple[dict[str, Any], int]:
@@ -109,7 +109,7 @@ async def snapshot(backend: Backend, thread_id: str) -> tuple[dict[str, Any], in
 
 async def open_interrupts(backend: Backend, thread_id: str) -> list[Interrupt]:
     """List the unanswered interrupts of every kind, with their values as JSON data."""
-    found = await backend.database.read(lambda session: interrupts.unanswered(session, thread_id))
+    found = await backend.database.read(interrupts.unanswered, thread_id)
     return [each.as_interrupt(each.data) for each in found]
 
 
@@ -117,16 +117,16 @@ async def find_interrupt(
     backend: Backend, thread_id: str, id: str, *, if_open: bool = False
 ) -> Interrupt | None:
     """Return an interrupt with its value as JSON data. Without `if_open`, it may have been answered."""
-    found = await backend.database.read(lambda session: interrupts.find(session, thread_id, id))
+    found = await backend.database.read(interrupts.find, thread_id, id)
     return found.as_interrupt(found.data) if found and (found.is_open or not if_open) else None
 
 
 async def is_addressed_to(backend: Backend, reader: Reader, thread_id: str, interrupt_id: str) -> bool:
-    return await backend.database.read(lambda s: inbox.is_addressed_to(s, reader, thread_id, interrupt_id))
+    return await backend.database.read(inbox.is_addressed_to, reader, thread_id, interrupt_id)
 
 
 async def graph_version(backend: Backend, thread: ThreadRecord) -> GraphVersion | None:
-    return await backend.database.read(lambda session: versions.load(session, thread.code.version))
+    return await backend.database.read(versions.load, thread.code.version)
 
 
 async def usage(backend: Backend, thread_id: str) -> list[Usage]:

@@ -45,7 +45,7 @@ async def reconcile(backend: Backend, thread: ThreadRecord, *, trust_absence: bo
         return thread
     if gap is None or (gap is _ABSENT and not trust_absence and not is_unlaunched):
         return thread
-    return await backend.database.write(lambda session: _repair(session, thread, gap))
+    return await backend.database.write(_repair, thread, gap)
 
 
 async def launch_or_fail(backend: Backend, thread: ThreadRecord, *, replace: bool = True) -> None:
@@ -54,7 +54,7 @@ async def launch_or_fail(backend: Backend, thread: ThreadRecord, *, replace: boo
         await launch.start(backend, thread, replace=replace)
     except PerdureError as error:
         gap = f"It did not start. {error}"
-        await backend.database.write(lambda session: _repair(session, thread, gap))
+        await backend.database.write(_repair, thread, gap)
         raise
 
 

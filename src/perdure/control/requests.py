@@ -55,9 +55,9 @@ async def resolve(
         raise Refused(f"That effect is {state}. Only an unknown or conflicting one can be resolved.")
     if (await backend.thread(thread_id)).state in ENDED:
         answer = NewAnswer(uuid.uuid4().hex, InterruptKind.EFFECT.prefix + id, value, by)
-        await backend.database.write(lambda s: answers.resolve_after_end(s, thread_id, id, answer))
+        await backend.database.write(answers.resolve_after_end, thread_id, id, answer)
         return
-    if not (blocking := await backend.database.read(lambda s: interrupts.about_effect(s, thread_id, id))):
+    if not (blocking := await backend.database.read(interrupts.about_effect, thread_id, id)):
         raise Refused("Perdure is still finding out about that effect. If it cannot, the thread will block.")
     for each in blocking:
         await delivery.answer(backend, thread_id, ANSWER_SIGNAL, each.id, value, by)

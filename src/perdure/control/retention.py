@@ -37,7 +37,7 @@ _LEFT_TO_TEMPORALS_RETENTION = (
 
 
 async def policy_of(backend: Backend) -> Policy | None:
-    return await backend.database.read(lambda session: retention.policy(session, backend.settings.task_queue))
+    return await backend.database.read(retention.policy, backend.settings.task_queue)
 
 
 async def set_policy(backend: Backend, threads: Duration | None, keys: Duration | None) -> None:
@@ -61,7 +61,7 @@ async def set_policy(backend: Backend, threads: Duration | None, keys: Duration 
     except RPCError as error:
         if policy is not None or error.status is not RPCStatusCode.NOT_FOUND:
             raise Unavailable(f"Temporal did not take the Schedule: {brief(error.message)}.") from error
-    await backend.database.write(lambda session: retention.set_policy(session, queue, policy))
+    await backend.database.write(retention.set_policy, queue, policy)
 
 
 async def prune(
@@ -80,7 +80,7 @@ async def prune(
         raise Refused("No retention is set. Give an age, or set one with `perdure retention 7d`.")
     before, queue, key_seconds = time.time() - policy.threads, backend.settings.task_queue, policy.keys
     gone, kept, trimmed, keys = [], {}, 0, 0
-    for id in await database.read(lambda session: threads.ended_before(session, queue, before)):
+    for id in await database.read(threads.ended_before, queue, before):
         heartbeat()
         try:
             if only_checkpoints:
@@ -91,7 +91,7 @@ async def prune(
         except Refused as refusal:
             kept[id] = refusal.reason
     if not only_checkpoints:
-        keys = await database.write(lambda session: ledger.old_keys(session, key_seconds, remove=not dry_run))
+        keys = await database.write(ledger.old_keys, key_seconds, remove=not dry_run)
     return Pruned(threads=gone, keys=keys, checkpoints=trimmed, kept=kept)
 
 
@@ -100,12 +100,12 @@ async def delete(
 ) -> None:
     """Delete an ended thread. Temporal's part goes first, so that a delete cut short can be repeated."""
     database = backend.database
-    await database.write(lambda session: retention.require_removable(session, thread_id, before))
+    await database.write(retention.require_removable, thread_id, before)
     if not dry_run:
-        run_ids = await database.read(lambda session: threads.workflow_runs(session, thread_id))
+        run_ids = await database.read(threads.workflow_runs, thread_id)
         await _delete_histories(await backend.temporal(), thread_id, run_ids)
         artifacts = ArtifactStore(backend.settings.artifacts, database.cipher)
-        await database.write(lambda session: retention.delete(session, thread_id, before, artifacts))
+        await database.write(retention.delete, thread_id, before, artifacts)
 
 
 def _policy(threads: Duration, keys: Duration | None, current: Policy | None) -> Policy:

@@ -38,7 +38,7 @@ async def start(backend: Backend, request: StartRequest) -> None:
             await _await_admission(backend, thread, request.input)
     except PerdureError:
         if is_new:
-            await backend.database.write(lambda session: runs.unregister(session, thread.execution))
+            await backend.database.write(runs.unregister, thread.execution)
         raise
 
 
@@ -47,7 +47,7 @@ async def retry(backend: Backend, thread_id: str) -> None:
     await backend.temporal()
     before = await reconciler.reconcile(backend, before, trust_absence=True)
     number = runs.next_execution(after=before.execution.number)
-    thread = await backend.database.write(lambda session: runs.retry(session, thread_id, number))
+    thread = await backend.database.write(runs.retry, thread_id, number)
     await reconciler.launch_or_fail(backend, thread)
 
 
@@ -66,9 +66,7 @@ async def fork(
         raise Refused(f'effects is "reuse" or "anew", not {brief(repr(effects), 40)}.')
     wanted, number = await _fork_at(backend, source_id, checkpoint), runs.next_execution()
     id = uuid.uuid4().hex if id is None else id
-    thread, existed = await backend.database.write(
-        lambda s: wanted.create(s, id, number, values, effects, by)
-    )
+    thread, existed = await backend.database.write(wanted.create, id, number, values, effects, by)
     if thread.lifecycle.needs_launch:
         await reconciler.launch_or_fail(backend, thread, replace=existed)
     return thread.id
@@ -96,7 +94,7 @@ async def _await_admission(backend: Backend, thread: ThreadRecord, input: Any) -
         return now if now.lifecycle.stage is Stage.ADMITTED or now.state in ENDED else None
 
     queue, graph = thread.info.task_queue, thread.run.graph
-    listing = await backend.database.read(lambda session: catalogue.look_up(session, queue, graph))
+    listing = await backend.database.read(catalogue.look_up, queue, graph)
     if listing and not listing.shape.is_enough_for(input) and await backend.is_served(queue, graph):
         checked = await waits.briefly(backend, thread.id, once_checked, waits.WORKER_SECONDS)
         if checked and checked.lifecycle.stage is not Stage.ADMITTED:

@@ -72,12 +72,12 @@ class _Tail:
         while self._head is None or number >= self._head:
             async with self._reading:
                 if self._head is None:
-                    self._head = await self._database.read(lambda s: events.head(s, self._thread.id))
+                    self._head = await self._database.read(events.head, self._thread.id)
                 elif number >= self._head:
                     await self._read_on(self._head)
         if self._recent and (skip := number + 1 - self._recent[0].number) >= 0:
             return list(islice(self._recent, skip, None))
-        return await self._database.read(lambda session: self._page(session, number))
+        return await self._database.read(self._page, number)
 
     async def _read_on(self, head: int) -> None:
         with suppress(TimeoutError):
@@ -87,7 +87,7 @@ class _Tail:
             await self._reconcile(await self._database.read(self._record))
         self._woken.clear()
         try:
-            found = await self._database.read(lambda session: self._page(session, head))
+            found = await self._database.read(self._page, head)
         except BaseException:
             self._woken.set()  # this reader has left, and the next must not wait for another event
             raise

@@ -50,7 +50,7 @@ async def _threads(backend: Backend, name: str, ids: Collection[str]) -> list[Th
     found = await database.read(lambda s: threads.newest(s, None, checked_name("graph name", name), None))
     found = [each for each in reversed(found) if each.info.task_queue == queue]
     if not found:  # a misspelt name must not pass for "nothing would break"
-        await database.read(lambda session: catalogue.look_up(session, queue, name))
+        await database.read(catalogue.look_up, queue, name)
     wanted = {ids} if isinstance(ids, str) else set(ids)
     if unknown := sorted(wanted - {each.id for each in found}):
         raise Refused(f"Graph {name!r} has no thread {unknown[0]!r}.")

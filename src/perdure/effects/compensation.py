@@ -37,7 +37,7 @@ async def run(attempt: AttemptInfo, record: EffectRecord) -> None:
     function = declared.compensate
     if not hasattr(function, "_perdure_effect"):
         function = effect(name=f"undo {record.name}"[:200])(_as_function(function))
-    given = await attempt.writer.database.read(lambda session: ledger.typed_arguments(session, record.id))
+    given = await attempt.writer.database.read(ledger.typed_arguments, record.id)
     arguments, receipt = _wanted_by(declared.compensate, given), decode(record.receipt)
     scope = Scope(attempt, digest("undo", record.id), f"undo {record.name}", compensates=record.id)
     try:

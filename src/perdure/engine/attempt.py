@@ -146,7 +146,7 @@ class Stepper:
             raise Unavailable(str(abort)) from None
 
     async def _require_known(self, thread_id: str) -> None:
-        if await self.database.read(lambda session: threads.find(session, thread_id)) is None:
+        if await self.database.read(threads.find, thread_id) is None:
             raise UnknownThread(
                 f"Thread {thread_id!r} is not in this worker's database, {self.database.name}. "
                 "Clients and workers need the same PERDURE_DATABASE_URL, or the same PERDURE_HOME."

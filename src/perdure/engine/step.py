@@ -172,7 +172,7 @@ async def _load(step: Step) -> Snapshot:
             snapshot = await step.read_ahead
             step.attempt.results.events.begin_step()
             return snapshot
-    return await step.attempt.writer.database.read(lambda session: read_snapshot(session, step.attempt))
+    return await step.attempt.writer.database.read(read_snapshot, step.attempt)
 
 
 async def _run(step: Step, loop: Loop, tasks: Sequence[PregelTask]) -> Outcome | None:

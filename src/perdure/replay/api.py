@@ -26,7 +26,7 @@ async def record_of(backend: Backend, thread_id: str) -> Record:
     database = backend.database
     known = await database.read(lambda s: threads.workflow_runs(s, threads.get(s, thread_id).id))
     histories, missing = await temporal.fetch(await backend.temporal(), thread_id, known, database.cipher)
-    record = await database.read(lambda session: read_record(session, thread_id))
+    record = await database.read(read_record, thread_id)
     return record.model_copy(update={"histories": tuple(histories), "runs_missing": missing})
 
 

@@ -243,7 +243,7 @@ async def _terminate_leftovers(harness: Harness) -> None:
     with suppress(PerdureError):  # the test may have broken its database on purpose
         backend = await Backend.open(harness._settings(), {"target_host": harness.address})
         try:
-            for thread in await backend.database.read(lambda s: threads.newest(s, None, None, None)):
+            for thread in await backend.database.read(threads.newest, None, None, None):
                 if thread.info.task_queue == harness.task_queue:
                     with suppress(RPCError):
                         await (await backend.temporal()).get_workflow_handle(thread.id).terminate()

@@ -15,14 +15,7 @@ from perdure.core.validation import NewRequest, StartRequest
 from perdure.storage.database import Session
 from perdure.storage.langgraph import rows
 from perdure.storage.langgraph.records import TURN, StoredCheckpoint
-from perdure.storage.tables import (
-    budgets,
-    journal,
-    ledger,
-    receipts,
-    threads,
-    versions,
-)
+from perdure.storage.tables import budgets, journal, ledger, receipts, threads, versions
 from perdure.storage.tables import requests as request_table
 from perdure.storage.tables import runs as run_table
 from perdure.threads import runs

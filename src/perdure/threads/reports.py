@@ -12,13 +12,7 @@ from perdure.core.types.status import ENDED, AuditEntry, Effect, Usage
 from perdure.core.types.thread import ThreadRecord
 from perdure.storage.database import Row, Session
 from perdure.storage.tables import answers as answer_table
-from perdure.storage.tables import (
-    budgets,
-    decisions,
-    interrupts,
-    journal,
-    ledger,
-)
+from perdure.storage.tables import budgets, decisions, interrupts, journal, ledger
 from perdure.storage.tables import requests as request_table
 
 _Trail = Iterator[tuple[float, str, str | None, str, str | None]]

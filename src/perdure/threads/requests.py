@@ -17,13 +17,7 @@ from perdure.core.types.status import ENDED
 from perdure.core.types.thread import ThreadRecord
 from perdure.core.validation import NewRequest
 from perdure.storage.database import Session
-from perdure.storage.tables import (
-    budgets,
-    catalogue,
-    interrupts,
-    ledger,
-    threads,
-)
+from perdure.storage.tables import budgets, catalogue, interrupts, ledger, threads
 from perdure.storage.tables import requests as request_table
 from perdure.storage.tables import timers as timer_table
 from perdure.storage.tables.ledger import Phase

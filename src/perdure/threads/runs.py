@@ -11,13 +11,7 @@ from perdure.core.types.status import ENDED
 from perdure.core.types.thread import GraphCode, Run, ThreadInfo, ThreadRecord
 from perdure.core.validation import StartRequest
 from perdure.storage.database import Session
-from perdure.storage.tables import (
-    budgets,
-    catalogue,
-    journal,
-    labels,
-    threads,
-)
+from perdure.storage.tables import budgets, catalogue, journal, labels, threads
 from perdure.storage.tables import runs as run_table
 from perdure.storage.tables import timers as timer_table
 from perdure.threads import transitions

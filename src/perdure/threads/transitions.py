@@ -11,14 +11,7 @@ from perdure.core.text import brief
 from perdure.core.types.status import ENDED, State
 from perdure.core.types.thread import ThreadRecord
 from perdure.storage.database import Session
-from perdure.storage.tables import (
-    events,
-    interrupts,
-    leases,
-    results,
-    threads,
-    untracked,
-)
+from perdure.storage.tables import events, interrupts, leases, results, threads, untracked
 from perdure.storage.tables import runs as run_table
 from perdure.storage.tables import timers as timer_table
 

@@ -29,7 +29,7 @@ class UntrackedValues:
     async def restore(self) -> None:
         if self.is_needed and not self._inputs.afresh:
             database, checkpoint = self._inputs.attempt.writer.database, self._loop.checkpoint
-            carried = await database.read(lambda s: untracked.carried_to(s, self._thread_id, checkpoint))
+            carried = await database.read(untracked.carried_to, self._thread_id, checkpoint)
             self._loop.restore_untracked(carried.pop(untracked.AT_CHECKPOINT, {}), carried)
 
     def save(self) -> None:
