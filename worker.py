@@ -28,7 +28,7 @@ from perdure.core.errors import Refused, Unavailable
 from perdure.core.messages import FINISH, SUSPEND, graph_queue
 from perdure.core.settings import Settings
 from perdure.core.text import brief
-from perdure.core.types.rules import Rules
+from perdure.core.types.declaration import Rules
 from perdure.core.validation import checked_name
 from perdure.engine import patches
 from perdure.engine.attempt import Stepper, StopPoller

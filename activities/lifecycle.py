@@ -18,7 +18,8 @@ from perdure.core.types.thread import ThreadRecord
 from perdure.core.validation import NewRequest, StartRequest
 from perdure.storage.database import Database, Session
 from perdure.storage.tables import requests as request_table
-from perdure.storage.tables import results, threads
+from perdure.storage.tables import runs as run_table
+from perdure.storage.tables import threads
 from perdure.threads import requests, runs, suspension, transitions
 
 MAX_SHOWN_BYTES = 4096
@@ -124,7 +125,7 @@ def _suspend(session: Session, request: m.Suspend) -> m.Suspended:
 
 def _ending(session: Session, thread_id: str, state: State, reason: str | None, show_result: bool) -> m.Ended:
     if state is State.COMPLETED and show_result:
-        result = _if_small(json.dumps(results.read_json(session, thread_id, "result")))
+        result = _if_small(json.dumps(run_table.read_json(session, thread_id, "result")))
         return m.Ended(state=state, reason=reason, result=result or m.TOO_LARGE)
     return m.Ended(state=state, reason=reason)
 

@@ -1,4 +1,4 @@
-"""How the workflow schedules its activities and its timers."""
+"""The commands that the workflow gives Temporal: activities, timers and search attributes."""
 
 from collections.abc import Callable
 from contextlib import suppress
@@ -6,9 +6,19 @@ from datetime import timedelta
 from typing import TypeVar
 
 from temporalio import workflow
-from temporalio.common import RetryPolicy
+from temporalio.common import RetryPolicy, SearchAttributeKey
 
-from perdure.core.messages import PLAN, Advance, Message, Outcome, Start, Work
+from perdure.core.messages import (
+    GRAPH_ATTRIBUTE,
+    PLAN,
+    STATE_ATTRIBUTE,
+    Advance,
+    Message,
+    Outcome,
+    Start,
+    Work,
+)
+from perdure.core.types.status import State
 
 T = TypeVar("T")
 
@@ -23,6 +33,7 @@ _AFTER_A_LOSS = RetryPolicy(
     maximum_interval=_LONGEST,
     maximum_attempts=MAX_LOST_ATTEMPTS,
 )
+_GRAPH, _STATE = map(SearchAttributeKey.for_keyword, (GRAPH_ATTRIBUTE, STATE_ATTRIBUTE))
 
 
 async def within(seconds: float | None, summary: str, condition: Callable[[], bool]) -> bool:
@@ -75,3 +86,23 @@ class Leases:
             cancellation_type=workflow.ActivityCancellationType.WAIT_CANCELLATION_COMPLETED,
         )
         return outcome
+
+
+class SearchAttributes:
+    """Shows the thread's state in Temporal's searches.
+
+    Setting an attribute that is not registered would wedge the workflow. So none is set unless the workflow
+    run began with them, or a worker has said that they are registered.
+    """
+
+    def __init__(self, graph: str) -> None:
+        self._graph, self._shown = graph, workflow.info().typed_search_attributes.get(_STATE)
+        self._is_on = self._shown is not None
+
+    def note(self, outcome: Outcome) -> None:
+        self._is_on |= outcome.is_indexed
+
+    def show(self, state: State) -> None:
+        if self._is_on and state != self._shown and is_up_to_date():
+            self._shown = state.value
+            workflow.upsert_search_attributes([_GRAPH.value_set(self._graph), _STATE.value_set(state.value)])

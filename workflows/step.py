@@ -7,8 +7,7 @@ from temporalio import workflow
 from temporalio.exceptions import ActivityError, ApplicationError
 
 from perdure.core.messages import Kind, Outcome, Work
-from perdure.workflows.calls import MAX_LOST_ATTEMPTS, Leases, is_up_to_date, within
-from perdure.workflows.search_attributes import SearchAttributes
+from perdure.workflows.calls import MAX_LOST_ATTEMPTS, Leases, SearchAttributes, is_up_to_date, within
 from perdure.workflows.signal_queue import SignalQueue
 
 _Work = Work | None

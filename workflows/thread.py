@@ -10,8 +10,7 @@ from temporalio.exceptions import ActivityError, ApplicationError
 from perdure.core import messages as m
 from perdure.core.messages import Ended, Kind, Outcome, Start, Suspended
 from perdure.core.types.status import State
-from perdure.workflows.calls import Leases, bookkeeping, within
-from perdure.workflows.search_attributes import SearchAttributes
+from perdure.workflows.calls import Leases, SearchAttributes, bookkeeping, within
 from perdure.workflows.signal_queue import as_text
 from perdure.workflows.signals import Signals
 from perdure.workflows.step import Step

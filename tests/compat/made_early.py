@@ -15,8 +15,7 @@ from langchain_core.tools import Tool, tool
 from langgraph.graph import START, StateGraph
 from langgraph.types import interrupt
 
-from perdure.core.types.declaration import Declaration
-from perdure.core.types.rules import Rules
+from perdure.core.types.declaration import Declaration, Rules
 from perdure.engine import patches
 from tests.compat.serverless import serverless
 

@@ -8,8 +8,7 @@ import sys
 import pytest
 
 from perdure.core.types.graph_version import GraphVersion
-from perdure.engine.versions.code_hash import CodeHash
-from perdure.engine.versions.graph_version import version_of
+from perdure.engine.versions.graph_version import CodeHash, version_of
 
 # As text, because the hash covers the whole file.
 SOURCE = """\

@@ -13,9 +13,9 @@ from langgraph.prebuilt import ToolNode
 from typing_extensions import TypedDict
 
 import perdure
-from perdure.core.codec.digest import digest
+from perdure.core.codec.encoding import digest
 from perdure.storage.tables.audiences import of_policy
-from perdure.storage.tables.labels import label
+from perdure.storage.tables.threads import _label
 from tests.compat.serverless import serverless
 
 FIVE_EUROS = "a160a3dbffb7467f02d2acc1f477a9a986a8f3dbb21352791dcb7f1e091906cc"
@@ -220,7 +220,7 @@ async def test_an_artifact_is_filed_under_the_hash_of_its_thread(tmp_path):
 
 
 def test_metadata_is_found_under_the_released_labels():
-    assert [label("team", "red"), label("size", {"b": 1, "a": 2})] == [
+    assert [_label("team", "red"), _label("size", {"b": 1, "a": 2})] == [
         "5c0d2a28173988707ae4e618d1a92a15",
         "0d3e30969faff01e90e4405c85e989d1",
     ]

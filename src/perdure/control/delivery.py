@@ -16,14 +16,13 @@ from perdure.storage.database import Session
 from perdure.storage.tables import answers as answer_table
 from perdure.storage.tables import interrupts, threads
 from perdure.storage.tables import requests as request_table
-from perdure.storage.tables.answers import Verdict
 from perdure.storage.tables.requests import Request, UpdateStage
 from perdure.threads import answers, requests, runs
 
 AUTHORIZER_WAIT_SECONDS = 15
 UPDATE_SECONDS = 10
 
-V = TypeVar("V", Verdict, Request)
+V = TypeVar("V", answer_table.Verdict, Request)
 
 
 async def deliver(
@@ -67,10 +66,10 @@ async def answer(
             await reconciler.reconcile(backend, await backend.thread(thread_id))
             raise _no_workflow(thread_id)
 
-    def recorded(session: Session) -> Verdict | None:
+    def recorded(session: Session) -> answer_table.Verdict | None:
         return answer_table.verdict_on(session, thread_id, new.id)
 
-    async def decide(objection: str | None) -> Verdict:
+    async def decide(objection: str | None) -> answer_table.Verdict:
         verdict = await backend.database.write(answers.decide, thread_id, new.id, objection)
         verdict = verdict or await waits.briefly(backend, thread_id, recorded, AUTHORIZER_WAIT_SECONDS)
         if verdict is None:
@@ -145,7 +144,7 @@ async def _signal_request(backend: Backend, thread_id: str, new: NewRequest) -> 
 async def _await_validation(backend: Backend, thread_id: str, new: NewAnswer) -> None:
     """If a worker is up, wait for the node's own response_schema to accept or refuse the answer."""
 
-    def once_validated(session: Session) -> Verdict | None:
+    def once_validated(session: Session) -> answer_table.Verdict | None:
         interrupt = interrupts.find(session, thread_id, new.interrupt_id)
         is_pending = interrupt and interrupt.schema is not None and not interrupt.closed
         is_pending = is_pending and threads.get(session, thread_id).state is State.RUNNING

@@ -13,7 +13,7 @@ from perdure.core.types.thread import ThreadRecord
 from perdure.core.validation import checked_name
 from perdure.storage.database import Session
 from perdure.storage.tables import catalogue, inbox, threads
-from perdure.threads.status import moment, read_status
+from perdure.threads.reports import moment, read_status
 
 
 async def statuses(

@@ -75,10 +75,8 @@ class _Census(Collector):
             found = self._database.read_sync(lambda session: list(_gauges(session)), patience=0)
         except Unavailable:
             found = []
-        return [
-            *found,
-            GaugeMetricFamily("perdure_database_up", "Whether the database answers.", bool(found)),
-        ]
+        is_up = GaugeMetricFamily("perdure_database_up", "Whether the database answers.", bool(found))
+        return [*found, is_up]
 
 
 def _gauges(session: Session) -> Iterator[Metric]:
@@ -95,8 +93,5 @@ def _gauges(session: Session) -> Iterator[Metric]:
         questions.add_metric([graph], count)
         oldest.add_metric([graph], max(now - since, 0))
     yield from (threads, questions, oldest)
-    yield GaugeMetricFamily(
-        "perdure_unknown_effects",
-        "Effects that were sent, and whose outcome is not known.",
-        census.unknown_effects(session),
-    )
+    about = "Effects that were sent, and whose outcome is not known."
+    yield GaugeMetricFamily("perdure_unknown_effects", about, census.unknown_effects(session))

@@ -17,9 +17,9 @@ from perdure.core.types.lists import Reader
 from perdure.core.types.status import ENDED, AuditEntry, Effect, Event, Interrupt, State, Status, Usage
 from perdure.core.types.thread import ThreadRecord
 from perdure.storage.database import Session
-from perdure.storage.tables import events, inbox, interrupts, results, snapshots, threads, versions
+from perdure.storage.tables import catalogue, events, inbox, interrupts, snapshots, threads
+from perdure.storage.tables import runs as run_table
 from perdure.threads import reports
-from perdure.threads.status import read_status
 
 
 async def find(backend: Backend, thread_id: str) -> ThreadRecord | None:
@@ -33,7 +33,7 @@ async def reconciled(backend: Backend, thread_id: str) -> ThreadRecord:
 
 async def status(backend: Backend, thread_id: str, typed: bool) -> Status:
     await reconciled(backend, thread_id)
-    return await backend.database.read(lambda s: read_status(s, threads.get(s, thread_id), typed))
+    return await backend.database.read(lambda s: reports.read_status(s, threads.get(s, thread_id), typed))
 
 
 async def wait(backend: Backend, thread_id: str, typed: bool, until: Callable[[Status], bool]) -> Status:
@@ -42,7 +42,7 @@ async def wait(backend: Backend, thread_id: str, typed: bool, until: Callable[[S
     def once_over(session: Session) -> Status | None:
         if (record := threads.get(session, thread_id)).state is State.RUNNING:
             return None
-        now = read_status(session, record, typed)
+        now = reports.read_status(session, record, typed)
         return now if now.state is not State.RUNNING and until(now) else None
 
     found, has_waited = await waits.until_status(backend, thread_id, once_over)
@@ -60,7 +60,7 @@ async def result(backend: Backend, thread_id: str, typed: bool) -> Any:
     if now.state is not State.COMPLETED:
         raise Refused(f"Thread {thread_id!r} has no result yet: it is {now.state}. {now.reason}")
     try:
-        return await backend.database.read(lambda s: decode(results.encoded_result(s, thread_id) or b""))
+        return await backend.database.read(lambda s: decode(run_table.encoded_result(s, thread_id) or b""))
     except BadValue as error:
         raise BadValue(
             f"The result cannot be read here: {error}. `status().result` has it as JSON."
@@ -72,7 +72,7 @@ async def result_of_run(backend: Backend, thread_id: str, number: int) -> Any:
 
     def read(session: Session) -> Any:
         is_latest = threads.get(session, thread_id).run.number == number
-        return results.read_json(session, thread_id, "result") if is_latest else None
+        return run_table.read_json(session, thread_id, "result") if is_latest else None
 
     return await backend.database.read(read)
 
@@ -126,7 +126,7 @@ async def is_addressed_to(backend: Backend, reader: Reader, thread_id: str, inte
 
 
 async def graph_version(backend: Backend, thread: ThreadRecord) -> GraphVersion | None:
-    return await backend.database.read(versions.load, thread.code.version)
+    return await backend.database.read(catalogue.load_version, thread.code.version)
 
 
 async def usage(backend: Backend, thread_id: str) -> list[Usage]:

@@ -27,7 +27,6 @@ from perdure.core.types.status import Pruned
 from perdure.storage.artifacts import ArtifactStore
 from perdure.storage.tables import ledger, threads
 from perdure.threads import retention
-from perdure.threads.retention import KEY_SECONDS, Policy
 
 _LEFT_TO_TEMPORALS_RETENTION = (
     RPCStatusCode.NOT_FOUND,
@@ -36,7 +35,7 @@ _LEFT_TO_TEMPORALS_RETENTION = (
 )
 
 
-async def policy_of(backend: Backend) -> Policy | None:
+async def policy_of(backend: Backend) -> retention.Policy | None:
     return await backend.database.read(retention.policy, backend.settings.task_queue)
 
 
@@ -108,15 +107,15 @@ async def delete(
         await database.write(retention.delete, thread_id, before, artifacts)
 
 
-def _policy(threads: Duration, keys: Duration | None, current: Policy | None) -> Policy:
+def _policy(threads: Duration, keys: Duration | None, current: retention.Policy | None) -> retention.Policy:
     kept = seconds("The retention", threads)
     if keys is None:
-        return Policy(kept, max(kept, current.keys if current else KEY_SECONDS))
+        return retention.Policy(kept, max(kept, current.keys if current else retention.KEY_SECONDS))
     if (keys_kept := seconds("The keys' retention", keys)) < kept:
         raise Refused(
             f"Business keys must be kept for at least as long as threads, which is {in_words(kept)}."
         )
-    return Policy(kept, keys_kept)
+    return retention.Policy(kept, keys_kept)
 
 
 async def _delete_histories(client: Client, thread_id: str, run_ids: set[str]) -> None:

@@ -20,10 +20,8 @@ async def briefly(
     backend: Backend, thread_id: str, look: Callable[[Session], T | None], seconds: float
 ) -> T | None:
     """Return what `look` finds once a worker has acted on the thread, or None after `seconds`."""
-    with (
-        suppress(TimeoutError),
-        backend.waker.watching(thread_id, only_status=True, at_any_commit=True) as woken,
-    ):
+    watching = backend.waker.watching(thread_id, only_status=True, at_any_commit=True)
+    with watching as woken, suppress(TimeoutError):
         async with asyncio.timeout(seconds):
             while not (found := await backend.database.read(look)):
                 await woken.wait()

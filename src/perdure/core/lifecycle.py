@@ -189,8 +189,8 @@ def _stop(how: Stop) -> dict[str, Any]:
     return {"stopping": how, "stop_reason": _detail, **shown}
 
 
-def _suspend(state: State) -> list[Rule]:
-    return [Rule(lambda life: not life.has_ended and not life.is_held, {"state": state, "reason": _detail})]
+def _is_free(life: Lifecycle) -> bool:
+    return not life.has_ended and not life.is_held
 
 
 def _end(state: Any, *does: Action | tuple[Action, Condition], **sets: Any) -> Rule:
@@ -202,7 +202,7 @@ _ENDED, _ENDING = _is(*ENDED), _is_stopping(Stop.CANCEL, Stop.INTERRUPT, Stop.FA
 _RUN = {"state": State.RUNNING, "reason": None}
 _RELAUNCH = {**_RUN, "stage": Stage.REGISTERED}
 _UNHELD = dict.fromkeys(["stopping", "stop_reason", "blocker"])
-_WAKE = Rule(lambda life: not life.has_ended and not life.is_held, _RUN)
+_WAKE = Rule(_is_free, _RUN)
 _MUST_BE_OPEN = [Rule(_ENDED, refuses="is {state}."), Rule(_ENDING, refuses="is stopping. {stop_reason}")]
 _BUSY = "is busy: it is {state}. Wait for it, or send with if_busy set to enqueue or interrupt."
 _BEGIN_IF_IDLE = Rule(_ENDED, does=(Action.CLEAR_TIMERS, Action.BEGIN_NEXT_RUN))
@@ -282,9 +282,9 @@ TABLE: dict[Trigger, list[Rule]] = {
             (Action.CLOSE_INTERRUPTS, Action.DROP_RESULT, Action.DROP_ERROR),
         )
     ],
-    Trigger.AWAITS_ANSWER: _suspend(State.WAITING),
-    Trigger.AWAITS_RESUME: _suspend(State.PAUSED),
-    Trigger.AWAITS_OPERATOR: _suspend(State.BLOCKED),
+    Trigger.AWAITS_ANSWER: [Rule(_is_free, {"state": State.WAITING, "reason": _detail})],
+    Trigger.AWAITS_RESUME: [Rule(_is_free, {"state": State.PAUSED, "reason": _detail})],
+    Trigger.AWAITS_OPERATOR: [Rule(_is_free, {"state": State.BLOCKED, "reason": _detail})],
     Trigger.ANSWERED: [_WAKE],
     Trigger.BLOCKED: [Rule(lambda life: not life.has_ended, {"blocker": _detail}, (Action.WAKE_WATCHERS,))],
     Trigger.UNBLOCKED: [

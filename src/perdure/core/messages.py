@@ -185,8 +185,6 @@ class Outcome(Message):
 
 
 class Decide(Message):
-    """Asks an activity for the verdict on a signal."""
-
     execution: Execution
     signal: Signal
 
@@ -221,8 +219,6 @@ class Suspended(Message):
 
 
 class Finish(Message):
-    """Asks an activity to record the end of an execution."""
-
     execution: Execution
     state: State
     reason: str | None = None

@@ -35,8 +35,6 @@ class Options:
 
 
 class StartRequest:
-    """A request to start a thread."""
-
     def __init__(
         self,
         thread: str,
@@ -74,8 +72,6 @@ class NewRequest:
 
 
 class NewAnswer:
-    """An answer to an interrupt."""
-
     def __init__(self, id: str, interrupt_id: str, value: Any, sender: Any, roles: Any = ()) -> None:
         self.encoded = checked_value("answer", value)
         if not isinstance(sender, str | None):

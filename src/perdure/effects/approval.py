@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from perdure.core.codec.digest import digest
+from perdure.core.codec.encoding import digest
 from perdure.core.errors import Refused, Rejected
 from perdure.core.interrupts import InterruptKind
 from perdure.core.task_exits import AwaitAnswer

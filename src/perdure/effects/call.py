@@ -31,7 +31,6 @@ from perdure.effects.keys import Matcher
 from perdure.effects.lookup import look_up
 from perdure.storage.database import Session
 from perdure.storage.tables import ledger, threads
-from perdure.storage.tables.ledger import EffectRecord, Intent, Phase, Receipt
 from perdure.tasks.context import Scope, here, in_context
 from perdure.tasks.crash_points import Point
 
@@ -72,7 +71,7 @@ class Call:
         self._fingerprint = fingerprint([declared.name, arguments], normalise=True)
         self._matcher = Matcher(declared, scope, arguments, self._fingerprint, here().tool_call)
         self._survived = list(scope.failures)
-        self._intent: Intent
+        self._intent: ledger.Intent
 
     @contextmanager
     def under_way(self) -> Iterator[None]:
@@ -149,7 +148,7 @@ class Call:
         attempt, effect_id, name = self._attempt, self._intent.id, self._declared.name
         attempt.reach(Point.AFTER_CALL, name)
         try:
-            receipt = Receipt(value)
+            receipt = ledger.Receipt(value)
         except BadValue as error:
             problem = f"{name} ran, but what it returned cannot be saved: {error}"
             attempt.writer.write(lambda s: ledger.doubt(s, effect_id, send.number, attempt.clock(), problem))
@@ -186,7 +185,7 @@ class Call:
         why = f"{self._declared.name} was cancelled part-way. Finding out what happened"
         self._scope.exit_with(Backoff(0, why))
 
-    def _look(self, session: Session) -> EffectRecord | None:
+    def _look(self, session: Session) -> ledger.EffectRecord | None:
         """Read the effect record, first marking it in doubt if its sender has lost the lease."""
         effect_id = self._intent.id
         record = ledger.find(session, effect_id)
@@ -198,7 +197,7 @@ class Call:
             ledger.doubt(session, effect_id, record.sends, self._attempt.clock())
         return ledger.find(session, effect_id)
 
-    def _earlier_outcome(self, record: EffectRecord) -> Done | None:
+    def _earlier_outcome(self, record: ledger.EffectRecord) -> Done | None:
         """Return what an earlier send came to, or None if the effect may be sent."""
         name = self._declared.name
         if record.compensated_at is not None:
@@ -210,7 +209,7 @@ class Call:
                 return Done(decode(record.receipt))
             except BadValue as error:
                 raise BadValue(f"{name} is done, but its receipt cannot be read: {error}.") from None
-        if record.phase is Phase.SENT:
+        if record.phase is ledger.Phase.SENT:
             if record.doubted_at is None:
                 raise Backoff(1, f"{name} is being sent under the same key by another task. Looking again")
             return look_up(self._attempt, self._declared, record)
@@ -219,7 +218,7 @@ class Call:
             raise NotDone(record.note)
         return None
 
-    def _begin(self, seen: EffectRecord | None, grant: Grant | None) -> SendPermit | None:
+    def _begin(self, seen: ledger.EffectRecord | None, grant: Grant | None) -> SendPermit | None:
         """Commit the intent. Return None if the record has changed since `seen`, or the grant expired."""
         attempt, intent, nonce = self._attempt, self._intent, uuid.uuid4().hex
         edits = grant.edits if grant else {}

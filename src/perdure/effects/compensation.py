@@ -5,7 +5,7 @@ import inspect
 from typing import Any
 
 from perdure.core.codec.decoding import decode
-from perdure.core.codec.digest import digest
+from perdure.core.codec.encoding import digest
 from perdure.core.task_exits import TaskExit
 from perdure.effects import registry
 from perdure.effects.decorator import effect

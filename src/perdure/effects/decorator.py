@@ -11,7 +11,7 @@ from typing import Any, TypeVar, overload
 
 from pydantic import TypeAdapter
 
-from perdure.core.codec.digest import digest
+from perdure.core.codec.encoding import digest
 from perdure.core.errors import Refused
 from perdure.core.types.approval import Approval
 from perdure.core.types.declaration import DEADLINE_SECONDS, SETTLE_SECONDS, Declaration

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from perdure.core.codec.decoding import decode
-from perdure.core.codec.digest import digest
+from perdure.core.codec.encoding import digest
 from perdure.core.errors import NotDone
 from perdure.core.interrupts import InterruptKind
 from perdure.core.task_exits import AwaitAnswer

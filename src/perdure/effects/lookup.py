@@ -4,7 +4,7 @@ import dataclasses
 from contextlib import suppress
 
 from perdure.core.callbacks import call_back
-from perdure.core.codec.digest import digest
+from perdure.core.codec.encoding import digest
 from perdure.core.errors import BadValue, NotDone
 from perdure.core.interrupts import InterruptKind
 from perdure.core.task_exits import AwaitAnswer, Backoff
@@ -13,13 +13,12 @@ from perdure.core.types.declaration import Absent, Declaration, Done, Pending, U
 from perdure.effects import registry
 from perdure.storage.database import Session
 from perdure.storage.tables import ledger
-from perdure.storage.tables.ledger import EffectRecord, Phase, Receipt
 from perdure.tasks.context import AttemptInfo
 
 LOOKUP_SECONDS = 60
 
 
-def look_up(attempt: AttemptInfo, declared: Declaration, record: EffectRecord) -> Done | None:
+def look_up(attempt: AttemptInfo, declared: Declaration, record: ledger.EffectRecord) -> Done | None:
     """Return `Done` if the effect happened, or None if a send is safe. Raises a `TaskExit` until then."""
     assert record.doubted_at is not None
     # Measured before the lookup: only one that begins after the settle window can prove absence.
@@ -47,7 +46,7 @@ def look_up(attempt: AttemptInfo, declared: Declaration, record: EffectRecord) -
     match found:
         case Done():
             try:
-                receipt = Receipt(found.receipt)
+                receipt = ledger.Receipt(found.receipt)
             except BadValue as error:
                 why = f"Its lookup found it, but the receipt cannot be saved: {error}."
                 raise _block(record, why) from None
@@ -75,11 +74,11 @@ def look_up(attempt: AttemptInfo, declared: Declaration, record: EffectRecord) -
 def look_up_all(attempt: AttemptInfo) -> Backoff | None:
     """Look up a stopping thread's open effects, sending none. Return a backoff if more could be learnt."""
 
-    def doubt(session: Session) -> list[EffectRecord]:
-        for record in ledger.sent_by(session, attempt.thread.id, Phase.SENT):
+    def doubt(session: Session) -> list[ledger.EffectRecord]:
+        for record in ledger.sent_by(session, attempt.thread.id, ledger.Phase.SENT):
             ledger.adopt_late_receipt(session, record.id)
             ledger.doubt(session, record.id, record.sends, attempt.clock())
-        return ledger.sent_by(session, attempt.thread.id, Phase.SENT)
+        return ledger.sent_by(session, attempt.thread.id, ledger.Phase.SENT)
 
     waits = []
     for record in attempt.writer.write(doubt):
@@ -91,7 +90,7 @@ def look_up_all(attempt: AttemptInfo) -> Backoff | None:
     return min(waits, key=lambda wait: wait.seconds, default=None)
 
 
-def _look_up_briefly(attempt: AttemptInfo, record: EffectRecord) -> None:
+def _look_up_briefly(attempt: AttemptInfo, record: ledger.EffectRecord) -> None:
     declared = registry.find(attempt, record)
     if declared is None or declared.lookup is None:
         return
@@ -107,7 +106,7 @@ def _backoff(errors: int) -> float:
     return min(2.0 ** min(errors - 1, 6), 60)
 
 
-def _block(record: EffectRecord, why: str) -> AwaitAnswer:
+def _block(record: ledger.EffectRecord, why: str) -> AwaitAnswer:
     """Return the exit that blocks the thread until a person says whether the effect happened."""
     text = f"Whether {record.name} happened is not known. {(record.note or '').rstrip('.')}. {why}"
     call = {"key": record.key, "arguments": record.arguments}

@@ -22,7 +22,8 @@ from perdure.engine.state.snapshot import ReadAhead
 from perdure.engine.step import HALTED, Step, run_step
 from perdure.storage.artifacts import ArtifactStore
 from perdure.storage.database import Database, Lazy, Session
-from perdure.storage.tables import budgets, replies, results, threads
+from perdure.storage.tables import budgets, replies, threads
+from perdure.storage.tables import runs as run_table
 from perdure.storage.tables import timers as timer_table
 from perdure.storage.tables.leases import WHOLE, Lease, Token
 from perdure.tasks.context import AttemptInfo, drain
@@ -156,7 +157,7 @@ class Stepper:
         """Give the thread the budgets and the deadline of perdure.toml, where it has none of its own."""
         rules = self.graph.rules
         if thread.lifecycle.stopping:
-            results.drop(session, thread.id, "error")  # of a task that failed as it was being stopped
+            run_table.drop_value(session, thread.id, "error")  # of a task that failed as it was being stopped
         if thread.lifecycle.is_ending or thread.lifecycle.compensating:
             return
         of_agents = [(name, agent.budget) for name, agent in rules.agents.items()]

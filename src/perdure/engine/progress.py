@@ -18,8 +18,6 @@ class Happened(StrEnum):
 
 @dataclass(frozen=True)
 class Progress:
-    """One thing that happened to a task."""
-
     thread: str
     what: Happened
     node: str

@@ -14,7 +14,7 @@ from perdure.core.errors import Refused, Unavailable
 from perdure.core.interrupts import InterruptKind
 from perdure.core.metrics import STEP_SECONDS
 from perdure.core.task_exits import Abort, AwaitAnswer, Backoff, Blocked
-from perdure.core.types.rules import EVERY_QUESTION
+from perdure.core.types.declaration import EVERY_QUESTION
 from perdure.effects.approval import RejectedCall
 from perdure.engine.failures import causes
 from perdure.engine.pregel.helpers import is_entry_task, is_interrupt_id

@@ -28,7 +28,7 @@ from perdure.engine.loader.served import BrokenFactory, ServedGraph, config_for
 from perdure.engine.pregel.helpers import is_entry_task
 from perdure.engine.pregel.inputs import Graph, check_input, describe
 from perdure.engine.pregel.loop import Loop, LoopInputs, open_loop
-from perdure.engine.pregel.saved_answers import SavedAnswers
+from perdure.engine.pregel.reports import SavedAnswers
 from perdure.engine.progress import Happened, Observer, Progress
 from perdure.engine.runner import Ending, TaskRunner, open_interrupts
 from perdure.engine.state.events import StateLog
@@ -38,7 +38,8 @@ from perdure.engine.state.updates import Updates
 from perdure.engine.versions import upgrade
 from perdure.storage.database import Session
 from perdure.storage.langgraph.store import DatabaseStore
-from perdure.storage.tables import notices, replies, results
+from perdure.storage.tables import notices, replies
+from perdure.storage.tables import runs as run_table
 from perdure.storage.tables import timers as timer_table
 from perdure.storage.tables.interrupts import NewInterrupt, StepInterrupts
 from perdure.storage.tables.timers import Timer, TimerKind
@@ -212,7 +213,7 @@ async def _plan(
         return Outcome(kind=Kind.STOPPED, awaiting=(pause.id,))
     loop.require_steps_left()
     if not loop.due:
-        writer.defer(results.keep_result, attempt.thread.id, untracked.storable(loop.output()))
+        writer.defer(run_table.keep_result, attempt.thread.id, untracked.storable(loop.output()))
         writer.defer(log.whole())
         return Outcome(kind=Kind.COMPLETED)
     if loop.all_finished() or untracked.has_unstorable or is_entering:
@@ -332,7 +333,7 @@ def _retry_or_fail(step: Step, endings: Sequence[Ending]) -> Outcome:
 
 
 def _fail(step: Step, reason: str, error: str) -> Outcome:
-    step.attempt.writer.defer(results.keep_error, step.attempt.thread.id, error)
+    step.attempt.writer.defer(run_table.keep_error, step.attempt.thread.id, error)
     return Outcome(kind=Kind.FAILED, reason=brief(reason, 1000))
 
 

@@ -12,8 +12,8 @@ from perdure.effects import compensation, lookup
 from perdure.engine.progress import Happened, Observer, Progress
 from perdure.engine.runner import Ending, open_interrupts, release_effects
 from perdure.storage.database import Session
-from perdure.storage.tables import interrupts, ledger, results
-from perdure.storage.tables.interrupts import NewInterrupt
+from perdure.storage.tables import interrupts, ledger
+from perdure.storage.tables import runs as run_table
 from perdure.storage.tables.ledger import EffectRecord, Phase
 from perdure.tasks.context import AttemptInfo
 from perdure.threads import transitions
@@ -52,12 +52,12 @@ async def _compensate_one(attempt: AttemptInfo, record: EffectRecord, node: str)
         return Ending(node, backoff=backoff)
     except AwaitAnswer as awaited:
         id = awaited.interrupt_id
-        raised = [NewInterrupt(id, node, awaited.value, timers=attempt.results.timers.get(id))]
+        raised = [interrupts.NewInterrupt(id, node, awaited.value, timers=attempt.results.timers.get(id))]
         open_interrupts(attempt, ("", record.id, 0), raised, "")
         return Ending(node, raised)
     except Exception as error:
         release_effects(attempt, error)
-        attempt.writer.defer(results.drop, attempt.thread.id, "error")
+        attempt.writer.defer(run_table.drop_value, attempt.thread.id, "error")
         return Ending(node, error=error)
     return None
 

@@ -15,7 +15,6 @@ from perdure.core.settings import Settings
 from perdure.core.types.thread import ThreadRecord
 from perdure.core.validation import StartRequest, checked_name
 from perdure.gateway.auth import callers
-from perdure.gateway.auth.callers import Caller
 from perdure.temporal.connection import configured_target
 
 IDENTITY = "langgraph_auth_user_id"
@@ -46,7 +45,7 @@ class Access:
     """A signed-in caller, with the client and the checks of what they may do."""
 
     client: Client
-    caller: Caller
+    caller: callers.Caller
 
     @property
     def backend(self) -> Backend:

@@ -65,8 +65,6 @@ class _User(Table):
 
 
 class _Gateway(Table):
-    """`[gateway]`."""
-
     users: dict[str, _User] = {}
     oidc: Oidc | None = None
     authenticate: str | None = None

@@ -18,14 +18,13 @@ from perdure.core.types.replay import Change
 from perdure.engine.pregel import helpers
 from perdure.engine.pregel.inputs import Graph, describe
 from perdure.engine.pregel.rebuilder import Rebuilder
-from perdure.engine.versions.code_hash import CodeHash
+from perdure.engine.versions.graph_version import CodeHash
 from perdure.replay.alignment import Row
 from perdure.replay.sandbox import Sandbox
 from perdure.replay.scratch import restored
 from perdure.storage.langgraph.records import CONTROL, SENDS, START, StoredCheckpoint
 from perdure.tasks.context import Scope, TaskContext, in_context
-from perdure.threads.diffs import differences
-from perdure.threads.history import Timeline, awaited, is_input, is_state, tasks_from
+from perdure.threads.history import Timeline, awaited, differences, is_input, is_state, tasks_from
 
 _Output = Sequence[tuple[str, bytes]]
 

@@ -13,16 +13,15 @@ from pathlib import Path
 
 from pydantic import ValidationError
 
-from perdure.core.codec.digest import digest
+from perdure.core.codec.encoding import digest
 from perdure.core.errors import Refused
 from perdure.core.text import brief
 from perdure.core.types.graph_version import GraphVersion
 from perdure.core.types.status import State
 from perdure.storage.database import Session
 from perdure.storage.langgraph import records
-from perdure.storage.langgraph.records import Stored, StoredCheckpoint
 from perdure.storage.tables import answers as answer_table
-from perdure.storage.tables import decisions, interrupts, ledger, results, threads, versions
+from perdure.storage.tables import catalogue, decisions, interrupts, ledger, threads
 from perdure.storage.tables import requests as request_table
 from perdure.storage.tables import runs as run_table
 
@@ -31,7 +30,7 @@ MAX_BYTES = 2**31
 """Unpacked."""
 
 
-class RecordedInterrupt(Stored):
+class RecordedInterrupt(records.Stored):
     """An interrupt, with its winning answer."""
 
     id: str
@@ -44,9 +43,7 @@ class RecordedInterrupt(Stored):
     by: str | None
 
 
-class RecordedEffect(Stored):
-    """An effect record."""
-
+class RecordedEffect(records.Stored):
     id: str
     key: str
     name: str
@@ -65,7 +62,7 @@ class RecordedEffect(Stored):
     """Who, and why."""
 
 
-class Record(Stored):
+class Record(records.Stored):
     """Both records of a thread. Exports store these fields by name."""
 
     thread: str
@@ -79,7 +76,7 @@ class Record(Stored):
     forked_at: str | None
     floor: str | None
     outline: GraphVersion | None
-    checkpoints: list[StoredCheckpoint]
+    checkpoints: list[records.StoredCheckpoint]
     questions: list[RecordedInterrupt]
     effects: list[RecordedEffect]
     callbacks: dict[str, tuple[bytes, str | None]]
@@ -102,12 +99,12 @@ def read_record(session: Session, thread_id: str) -> Record:
         state=thread.state,
         turn=thread.run.number,
         options=run_table.encoded_options(session, thread_id),
-        result=results.encoded_result(session, thread_id) if thread.state is State.COMPLETED else None,
+        result=run_table.encoded_result(session, thread_id) if thread.state is State.COMPLETED else None,
         renames=thread.code.renames,
         fork_salt=thread.info.fork_salt,
         forked_at=thread.info.forked_at,
         floor=thread.info.replay_floor,
-        outline=versions.load(session, thread.code.version),
+        outline=catalogue.load_version(session, thread.code.version),
         checkpoints=checkpoints,
         questions=[
             RecordedInterrupt(

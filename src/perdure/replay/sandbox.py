@@ -9,14 +9,13 @@ from typing import Any, TypeVar
 from langgraph.store.base import BaseStore
 
 from perdure.core.codec.decoding import decode
-from perdure.core.codec.digest import digest
+from perdure.core.codec.encoding import digest
 from perdure.core.errors import NotDone, Rejected
 from perdure.core.lifecycle import Lifecycle
 from perdure.core.messages import Execution
 from perdure.core.task_exits import Blocked
 from perdure.core.text import brief, readable
-from perdure.core.types.declaration import Declaration, Done
-from perdure.core.types.rules import Rules
+from perdure.core.types.declaration import Declaration, Done, Rules
 from perdure.core.types.thread import GraphCode, Run, ThreadInfo, ThreadRecord
 from perdure.core.validation import Options
 from perdure.engine.loader import credentials
@@ -25,8 +24,7 @@ from perdure.engine.pregel.helpers import is_entry_task, untracked_fields
 from perdure.engine.pregel.inputs import Graph, describe
 from perdure.engine.pregel.loop import LoopInputs, open_loop
 from perdure.engine.pregel.loop_classes import LAST_STEP
-from perdure.engine.pregel.reports import TaskReport
-from perdure.engine.pregel.saved_answers import SavedAnswers
+from perdure.engine.pregel.reports import SavedAnswers, TaskReport
 from perdure.replay.record import Record, RecordedEffect
 from perdure.replay.scratch import ScratchCheckpoints, ScratchStore, restored
 from perdure.storage.artifacts import ArtifactStore

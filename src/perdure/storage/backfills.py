@@ -6,7 +6,7 @@ from perdure.core.codec.encoding import encode, encoded_item
 from perdure.core.interrupts import InterruptKind
 from perdure.core.types.status import ENDED
 from perdure.storage.database import Private, Session
-from perdure.storage.tables import audiences, events, interrupts, labels
+from perdure.storage.tables import audiences, events, interrupts, threads
 
 
 def _begin_logs(session: Session) -> None:
@@ -14,7 +14,7 @@ def _begin_logs(session: Session) -> None:
     for each in session.rows("SELECT id FROM perdure_threads"):
         sql = "SELECT id, options, state, reason, turn FROM perdure_threads WHERE id = ?"
         row = session.rows(sql, [each["id"]])[0]
-        labels.attach(session, row["id"], labels.metadata(row["options"]))
+        threads.attach_labels(session, row["id"], threads.metadata_in(row["options"]))
         asked = [q for q in interrupts.unanswered(session, row["id"]) if q.kind.is_listed]
         for question in asked:
             if question.kind is InterruptKind.APPROVAL:

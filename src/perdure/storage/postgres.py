@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from langgraph.checkpoint.serde.base import SerializerProtocol
     from langgraph.store.base import BaseStore
 
-_MIGRATION_LOCK = int.from_bytes(b"perdure")
+_TRY_MIGRATION_LOCK = f"SELECT 1 WHERE pg_try_advisory_xact_lock({int.from_bytes(b'perdure')})"
 _TRUSTED_SECONDS = 1
 """A connection that has been idle for longer is checked before it is lent."""
 _APPLICATION = "perdure"
@@ -52,9 +52,8 @@ class Postgres(Database):
                 "PERDURE_DATABASE_URL is not valid. Write it as postgresql://USER:PASSWORD@HOST:PORT/NAME, "
                 "with special characters percent-encoded."
             ) from None
-        self.name = (
-            f"{given.get('dbname', '')!r} at {given.get('host', 'localhost')}:{given.get('port', 5432)}"
-        )
+        where = f"{given.get('host', 'localhost')}:{given.get('port', 5432)}"
+        self.name = f"{given.get('dbname', '')!r} at {where}"
         options: dict[str, Any] = {
             "autocommit": True,
             "application_name": _APPLICATION,
@@ -211,9 +210,7 @@ class _Session(Session):
             while True:
                 with holder.transaction():
                     holder.execute("SET TRANSACTION ISOLATION LEVEL READ COMMITTED")
-                    if holder.execute(
-                        f"SELECT 1 WHERE pg_try_advisory_xact_lock({_MIGRATION_LOCK})"
-                    ).fetchall():
+                    if holder.execute(_TRY_MIGRATION_LOCK).fetchall():
                         yield
                         return
                 time.sleep(0.05)

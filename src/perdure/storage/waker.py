@@ -72,13 +72,8 @@ class Waker:
 
     def _wake(self, news: News) -> None:
         with self._lock:
-            woken = [
-                each
-                for thread_id, of_status in news.items()
-                for each in self._sleepers.get(thread_id, ())
-                if of_status or not each.only_status
-            ]
-        for sleeper in woken:
+            watching = [(each, news[id]) for id in news for each in self._sleepers.get(id, ())]
+        for sleeper in (each for each, of_status in watching if of_status or not each.only_status):
             with suppress(RuntimeError):  # its loop has closed
                 sleeper.loop.call_soon_threadsafe(sleeper.woken.set)
 

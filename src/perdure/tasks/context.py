@@ -16,9 +16,8 @@ from langgraph.errors import GraphInterrupt
 from perdure.core.errors import Rejected
 from perdure.core.interrupts import InterruptKind
 from perdure.core.task_exits import Abort, AwaitAnswer, TaskExit
-from perdure.core.types.declaration import Declaration, Done
+from perdure.core.types.declaration import Declaration, Done, Rules
 from perdure.core.types.limits import Timers
-from perdure.core.types.rules import Rules
 from perdure.core.types.thread import ThreadRecord
 from perdure.storage.artifacts import ArtifactStore
 from perdure.storage.database import Session

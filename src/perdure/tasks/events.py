@@ -12,7 +12,6 @@ from perdure.core.task_exits import Abort
 from perdure.core.text import jsonable
 from perdure.storage.database import Database, Session
 from perdure.storage.tables import events
-from perdure.storage.tables.events import Draft
 
 BATCH_SECONDS = 0.025
 """The longest that an event waits for a write to go with, in a worker that is not busy."""
@@ -28,7 +27,7 @@ class EventBuffer:
 
     def __init__(self, thread_id: str) -> None:
         self._thread_id = thread_id
-        self._drafts: list[Draft] = []
+        self._drafts: list[events.Draft] = []
         self._lock, self._saving = threading.Lock(), threading.Lock()
         self._started: set[str] | None = None
         self.on_news: Callable[[], None] | None = None
@@ -42,7 +41,7 @@ class EventBuffer:
         """Buffer an event, joining it to the last if they are pieces of one text."""
         if (on_news := self.on_news) is None:
             return
-        draft = Draft(type, jsonable(data))  # a copy, as the node may go on to change it
+        draft = events.Draft(type, jsonable(data))  # a copy, as the node may go on to change it
         with self._lock:
             if type == events.STARTED and self._started is not None and data["step"] not in self._started:
                 self._started.add(data["step"])

@@ -15,7 +15,6 @@ from perdure.core.task_exits import AwaitAnswer
 from perdure.core.text import plain
 from perdure.storage.database import Session
 from perdure.storage.tables import budgets
-from perdure.storage.tables.budgets import WHOLE, Account
 
 RUNNING_COSTS = ("seconds", "tokens", "cost")
 
@@ -29,12 +28,12 @@ class Meter:
         self._thread_id, self._lock = thread_id, threading.Lock()
         self._unsaved: defaultdict[str, defaultdict[str, float]] = defaultdict(lambda: defaultdict(float))
         self._clocks: dict[object, tuple[str, float]] = {}
-        self.accounts: dict[str, Account] = {}
+        self.accounts: dict[str, budgets.Account] = {}
         """As last read."""
 
     def payers(self, nodes: Collection[str]) -> list[str]:
         """Return the accounts of a task that runs within these nodes."""
-        return [WHOLE, *(node for node in dict.fromkeys(nodes) if node in self.accounts)]
+        return [budgets.WHOLE, *(node for node in dict.fromkeys(nodes) if node in self.accounts)]
 
     def is_limited(self, payers: Collection[str], kinds: Collection[str]) -> bool:
         limits = (self.accounts[payer].limits for payer in payers if payer in self.accounts)

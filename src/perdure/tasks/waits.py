@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from datetime import datetime
 from typing import Any, Self
 
-from perdure.core.codec.digest import digest
+from perdure.core.codec.encoding import digest
 from perdure.core.durations import Duration, moment_or_seconds, seconds
 from perdure.core.errors import Expired, Refused
 from perdure.core.interrupts import InterruptKind

@@ -15,9 +15,7 @@ from perdure.core.types.thread import ThreadRecord
 from perdure.storage.database import Session
 from perdure.storage.tables import answers as answer_table
 from perdure.storage.tables import decisions
-from perdure.storage.tables.answers import Answer
 from perdure.storage.tables.audiences import person
-from perdure.storage.tables.decisions import Decision
 from perdure.storage.tables.interrupts import InterruptRecord
 
 _FORMS = (
@@ -36,24 +34,18 @@ class Vote:
     at: float
 
 
-def read_vote(answer: Answer) -> Vote | str:
+def read_vote(answer: answer_table.Answer) -> Vote | str:
     """Return the vote that an answer holds, or why it is none."""
     value = answer.value
     value = {"decision": value} if isinstance(value, str) else value
     decision = value.get("decision") if isinstance(value, dict) else None
     allowed = {"approve": {"reason"}, "reject": {"reason"}, "edit": {"reason", "arguments"}}
-    if (
-        not isinstance(decision, str)
-        or decision not in allowed
-        or value.keys() - {"decision", *allowed[decision]}
-    ):
+    is_known = isinstance(decision, str) and decision in allowed
+    if not is_known or value.keys() - {"decision", *allowed[str(decision)]}:
         return f"That is no decision on an approval. Send {_FORMS}."
     edits, reason = value.get("arguments", {}), value.get("reason")
-    if (
-        not isinstance(edits, dict)
-        or (decision == "edit" and not edits)
-        or not isinstance(reason, str | None)
-    ):
+    edits_fit = isinstance(edits, dict) and (edits or decision != "edit")
+    if not edits_fit or not isinstance(reason, str | None):
         return f"An edit needs an object of arguments, and a reason must be text. Send {_FORMS}."
     if not answer.sender or not answer.sender.strip():
         return 'A decision on an approval must say who made it, in "by".'
@@ -76,15 +68,14 @@ def objection(approval: InterruptRecord, vote: Vote, requester: str | None) -> s
     return None
 
 
-def shortfall(grant: Decision, policy: Approval, requester: str | None) -> str | None:
+def shortfall(grant: decisions.Decision, policy: Approval, requester: str | None) -> str | None:
     """Return why a grant does not meet `policy`, which a deploy may have tightened since it was given."""
     if len(grant.deciders) < policy.approvers:
         return f"The action now needs {policy.approvers} approvers."
-    bars = (
-        _bar(_widened(policy, roles, grant.escalated_to), by, roles, True, requester)
-        for by, roles in grant.deciders
-    )
-    return next(filter(None, bars), None)
+    for by, roles in grant.deciders:
+        if barred := _bar(_widened(policy, roles, grant.escalated_to), by, roles, True, requester):
+            return barred
+    return None
 
 
 def _widened(policy: Approval, roles: Sequence[str], escalated_to: str | None) -> Approval:
@@ -122,7 +113,7 @@ def count(session: Session, thread_id: str, approval: InterruptRecord, vote: Vot
     if vote.approves and len(agreeing) < policy.approvers:
         return False
     votes = agreeing if vote.approves else [vote]
-    decision = Decision(
+    decision = decisions.Decision(
         **{name: asked[name] for name in ("scope", "action", "needs_authorizer")},
         id=approval.id,
         approved=vote.approves,
@@ -140,11 +131,8 @@ def count(session: Session, thread_id: str, approval: InterruptRecord, vote: Vot
 def authorization(
     thread: ThreadRecord, by: str, roles: Sequence[str], action: str, arguments: dict[str, Any]
 ) -> Authorization:
-    where: dict[str, Any] = {
-        "thread": thread.id,
-        "graph": thread.run.graph,
-        "requester": thread.run.requester,
-    }
+    run = thread.run
+    where: dict[str, Any] = {"thread": thread.id, "graph": run.graph, "requester": run.requester}
     return Authorization(by=by, roles=tuple(roles), action=action, arguments=jsonable(arguments), **where)
 
 

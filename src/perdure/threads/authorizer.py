@@ -27,8 +27,5 @@ class AuthorizerCaller:
             allowed = call_back(self.authorizer, asked, self.loop, AUTHORIZER_SECONDS)
         except Exception as error:
             return f"The authorizer could not say whether {asked.by} may decide: {brief(repr(error))}."
-        return (
-            None
-            if allowed is True
-            else f"The authorizer does not allow {asked.by} to decide on {asked.action}."
-        )
+        refusal = f"The authorizer does not allow {asked.by} to decide on {asked.action}."
+        return None if allowed is True else refusal

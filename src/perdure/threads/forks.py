@@ -15,7 +15,7 @@ from perdure.core.validation import NewRequest, StartRequest
 from perdure.storage.database import Session
 from perdure.storage.langgraph import rows
 from perdure.storage.langgraph.records import TURN, StoredCheckpoint
-from perdure.storage.tables import budgets, journal, ledger, receipts, threads, versions
+from perdure.storage.tables import budgets, catalogue, journal, ledger, receipts, threads
 from perdure.storage.tables import requests as request_table
 from perdure.storage.tables import runs as run_table
 from perdure.threads import runs
@@ -100,6 +100,6 @@ def _to_reuse(ahead: list[Effect], choice: str | None) -> list[str]:
 
 
 def _require_fields(session: Session, source: ThreadRecord, values: Mapping[str, Any]) -> None:
-    known = versions.load(session, source.code.version)
+    known = catalogue.load_version(session, source.code.version)
     if known and (unknown := sorted(values.keys() - known.fields.keys())):
         raise Refused(f"The state has no field {unknown[0]!r}, only {', '.join(known.fields) or 'none'}.")

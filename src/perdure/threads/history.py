@@ -1,8 +1,9 @@
 """Reading from a thread's checkpoints what ran, what changed and what was next. It needs no graph."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from datetime import datetime
+from itertools import islice, zip_longest
 from typing import Any
 
 from perdure.core.codec import views
@@ -11,9 +12,12 @@ from perdure.core.renames import BRANCH, JOIN
 from perdure.core.text import brief
 from perdure.core.types.replay import Change, Checkpoint
 from perdure.storage.langgraph.records import CONTROL, SENDS, START, StoredCheckpoint
-from perdure.threads.diffs import differences
 
+_NOT_STATE = {START, SENDS, "__no_writes__", "__return__", *CONTROL}
 _PULL, _PUSH = "~__pregel_pull, ", "~__pregel_push, "
+_ABSENT = object()
+MAX_CHANGES = 200
+"""For one step. The rest are summed up in one more."""
 
 
 class Timeline:
@@ -36,11 +40,8 @@ class Timeline:
         found = top[-1:] if given is None else [each for each in top if str(each.step) == text]
         found = found or [each for each in self.checkpoints if len(text) >= 8 and each.id.startswith(text)]
         if len(found) != 1:
-            what = (
-                "no checkpoint yet"
-                if given is None
-                else f"{len(found) or 'no'} checkpoints that '{brief(text, 40)}' names"
-            )
+            named = f"{len(found) or 'no'} checkpoints that '{brief(text, 40)}' names"
+            what = "no checkpoint yet" if given is None else named
             raise Refused(f"The thread has {what}. Give a step or an id from `perdure history`.")
         return found[0]
 
@@ -82,10 +83,8 @@ class Timeline:
             earlier: StoredCheckpoint | None = saved
             while earlier and name not in earlier.values and (earlier := self.get(earlier.parent)):
                 writes[:0] = [views.shown(write.value) for write in earlier.writes if write.channel == name]
-            state[name] = {
-                "snapshot": views.shown(earlier.values[name]) if earlier else None,
-                "writes": writes,
-            }
+            snapshot = views.shown(earlier.values[name]) if earlier else None
+            state[name] = {"snapshot": snapshot, "writes": writes}
         return state
 
 
@@ -94,13 +93,7 @@ def is_input(saved: StoredCheckpoint) -> bool:
 
 
 def is_state(channel: str) -> bool:
-    return not channel.startswith((BRANCH, JOIN)) and channel not in (
-        START,
-        SENDS,
-        "__no_writes__",
-        "__return__",
-        *CONTROL,
-    )
+    return not channel.startswith((BRANCH, JOIN)) and channel not in _NOT_STATE
 
 
 def tasks_from(saved: StoredCheckpoint | None) -> dict[str, str]:
@@ -118,6 +111,30 @@ def awaited(saved: StoredCheckpoint) -> list[str]:
 
 def path_of(namespace: str) -> str:
     return "/".join(part.partition(":")[0] for part in namespace.split("|"))
+
+
+def differences(before: Mapping[str, Any], after: Mapping[str, Any]) -> list[Change]:
+    found = _walk("", dict(before), dict(after))
+    changes = list(islice(found, MAX_CHANGES))
+    if more := sum(1 for _ in found):
+        changes.append(Change(path="…", kind="added", after=f"{more} more changes"))
+    return changes
+
+
+def _walk(path: str, before: Any, after: Any) -> Iterator[Change]:
+    if before is _ABSENT:
+        yield Change(path=path, kind="added", after=after)
+    elif after is _ABSENT:
+        yield Change(path=path, kind="removed", before=before)
+    elif isinstance(before, dict) and isinstance(after, dict):
+        for key in before | after:
+            pair = before.get(key, _ABSENT), after.get(key, _ABSENT)
+            yield from _walk(f"{path}.{key}" if path else key, *pair)
+    elif isinstance(before, list) and isinstance(after, list):
+        for at, pair in enumerate(zip_longest(before, after, fillvalue=_ABSENT)):
+            yield from _walk(f"{path}[{at}]", *pair)
+    elif before != after or type(before) is not type(after):
+        yield Change(path=path, kind="changed", before=before, after=after)
 
 
 def _sent_to(saved: StoredCheckpoint) -> list[str]:

@@ -20,7 +20,6 @@ from perdure.storage.database import Session
 from perdure.storage.tables import budgets, catalogue, interrupts, ledger, threads
 from perdure.storage.tables import requests as request_table
 from perdure.storage.tables import timers as timer_table
-from perdure.storage.tables.ledger import Phase
 from perdure.storage.tables.requests import Request
 from perdure.threads import answers, runs, transitions
 
@@ -141,7 +140,7 @@ class _Handler:
 
     def compensate(self) -> str:
         transitions.require(self.thread, Trigger.COMPENSATE)
-        if unknown := ledger.sent_by(self.session, self.thread.id, Phase.SENT, compensations=False):
+        if unknown := ledger.sent_by(self.session, self.thread.id, ledger.Phase.SENT, compensations=False):
             raise Refused(
                 f"Whether {unknown[0].name} happened is not known. Settle that with `perdure resolve` first."
             )

@@ -8,7 +8,6 @@ from perdure.storage.artifacts import ArtifactStore, owner_for
 from perdure.storage.database import Session
 from perdure.storage.langgraph import rows
 from perdure.storage.tables import facts, ledger, threads
-from perdure.storage.tables.ledger import Phase
 
 KEY_SECONDS = 365 * 86400
 
@@ -35,7 +34,7 @@ def require_removable(session: Session, thread_id: str, before: float) -> None:
     thread, must_stay = threads.get(session, thread_id, lock=True), f"Thread {thread_id!r} must stay."
     if thread.state not in ENDED:
         raise Refused(f"{must_stay} It is {thread.state}. Cancel it first.")
-    if unknown := ledger.sent_by(session, thread_id, Phase.SENT):
+    if unknown := ledger.sent_by(session, thread_id, ledger.Phase.SENT):
         fix = "Settle that with `perdure resolve` first."
         raise Refused(f"{must_stay} Whether {unknown[0].name} happened is not known. {fix}")
     if thread.updated_at >= before:

@@ -11,7 +11,7 @@ from perdure.core.types.status import ENDED
 from perdure.core.types.thread import GraphCode, Run, ThreadInfo, ThreadRecord
 from perdure.core.validation import StartRequest
 from perdure.storage.database import Session
-from perdure.storage.tables import budgets, catalogue, journal, labels, threads
+from perdure.storage.tables import budgets, catalogue, journal, threads
 from perdure.storage.tables import runs as run_table
 from perdure.storage.tables import timers as timer_table
 from perdure.threads import transitions
@@ -110,7 +110,7 @@ def _create(session: Session, thread: ThreadRecord, request: StartRequest) -> Th
     run_table.insert(session, thread.id, thread.run, request.encoded_input, "begun")
     journal.note(session, thread.id, "started", thread.id, f"Graph {request.graph}.", by=request.by)
     if request.options.config.get("metadata"):
-        labels.attach(session, thread.id, labels.metadata(request.encoded_options))
+        threads.attach_labels(session, thread.id, threads.metadata_in(request.encoded_options))
     transitions.emit_status(session, thread)
     if request.budget:
         budgets.set_limits(session, thread.id, budgets.WHOLE, request.budget)

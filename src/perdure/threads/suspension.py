@@ -10,13 +10,12 @@ from perdure.core.types.thread import ThreadRecord
 from perdure.storage.database import Session
 from perdure.storage.tables import interrupts, untracked
 from perdure.storage.tables import requests as request_table
-from perdure.storage.tables.interrupts import InterruptRecord
 from perdure.threads import requests, transitions
 
 
 def suspend(
     session: Session, thread: ThreadRecord, awaited: Collection[str]
-) -> tuple[State, str | None, list[InterruptRecord]]:
+) -> tuple[State, str | None, list[interrupts.InterruptRecord]]:
     """Return the thread's state, the reason, and its open interrupts. It runs on if it has work after all."""
     requests.answer_fulfilled_waits(session, thread)
     life = thread.lifecycle
@@ -39,7 +38,7 @@ def suspend(
     return after.state, after.reason, open_now
 
 
-def _awaits(open_now: Sequence[InterruptRecord]) -> tuple[Trigger, str]:
+def _awaits(open_now: Sequence[interrupts.InterruptRecord]) -> tuple[Trigger, str]:
     if blocking := [each for each in open_now if each.kind.blocks]:
         return Trigger.AWAITS_OPERATOR, blocking[0].data["why"]
     if asking := [each for each in open_now if each.kind.is_listed]:
@@ -53,5 +52,5 @@ def _awaits(open_now: Sequence[InterruptRecord]) -> tuple[Trigger, str]:
     return Trigger.AWAITS_ANSWER, f"{doing} at {first.node}{until}."
 
 
-def _nodes(asked: Sequence[InterruptRecord]) -> str:
+def _nodes(asked: Sequence[interrupts.InterruptRecord]) -> str:
     return ", ".join(dict.fromkeys(each.node for each in asked))

@@ -12,7 +12,6 @@ from perdure.core.types.thread import ThreadRecord
 from perdure.storage.database import Session
 from perdure.storage.tables import interrupts, journal, notices, threads
 from perdure.storage.tables import timers as timer_table
-from perdure.storage.tables.interrupts import InterruptRecord, NewInterrupt
 from perdure.storage.tables.timers import Timer, TimerKind
 from perdure.threads import answers, requests, transitions
 
@@ -22,7 +21,7 @@ _EXPIRED = "Nobody decided in time."
 def publish(
     session: Session,
     thread_id: str,
-    new: Sequence[NewInterrupt],
+    new: Sequence[interrupts.NewInterrupt],
     default: Timers | None,
     now: float,
     notify: bool,
@@ -59,7 +58,7 @@ def miss_deadline(session: Session, thread: ThreadRecord, deadline: float) -> No
 
 
 def _fire(
-    session: Session, thread: ThreadRecord, interrupt: InterruptRecord, timer: Timer, now: float
+    session: Session, thread: ThreadRecord, interrupt: interrupts.InterruptRecord, timer: Timer, now: float
 ) -> str:
     """Apply one timer of an open interrupt, and return the name of its notice."""
     if timer.kind is TimerKind.EXPIRE:
@@ -76,7 +75,7 @@ def _fire(
 
 
 def _expire(
-    session: Session, thread: ThreadRecord, interrupt: InterruptRecord, then: str, default: Any
+    session: Session, thread: ThreadRecord, interrupt: interrupts.InterruptRecord, then: str, default: Any
 ) -> None:
     misfit = None
     if then != "fail":
@@ -92,7 +91,7 @@ def _expire(
     transitions.apply(session, thread.execution, Trigger.EXPIRED, reason)
 
 
-def _rejection(interrupt: InterruptRecord) -> Any:
+def _rejection(interrupt: interrupts.InterruptRecord) -> Any:
     """Return "no" in the form that the interrupt takes: an approval's, LangChain's middleware's, or False."""
     if interrupt.kind is InterruptKind.APPROVAL:
         return {"decision": "reject", "reason": _EXPIRED}

@@ -11,7 +11,7 @@ from perdure.core.text import brief
 from perdure.core.types.status import ENDED, State
 from perdure.core.types.thread import ThreadRecord
 from perdure.storage.database import Session
-from perdure.storage.tables import events, interrupts, leases, results, threads, untracked
+from perdure.storage.tables import events, interrupts, leases, threads, untracked
 from perdure.storage.tables import runs as run_table
 from perdure.storage.tables import timers as timer_table
 
@@ -75,9 +75,9 @@ def _do(session: Session, thread: ThreadRecord, action: Action, launch: int | No
         case Action.CLOSE_INTERRUPTS:
             interrupts.close_all_but(session, thread.id, ())
         case Action.DROP_ERROR:
-            results.drop(session, thread.id, "error")
+            run_table.drop_value(session, thread.id, "error")
         case Action.DROP_RESULT:
-            results.drop(session, thread.id, "result")
+            run_table.drop_value(session, thread.id, "result")
         case Action.RELEASE:
             untracked.drop(session, thread.id)
             leases.drop(session, thread.id)

@@ -29,8 +29,7 @@ from perdure.core.lifecycle import Stage, Trigger
 from perdure.core.messages import Execution
 from perdure.core.settings import Settings
 from perdure.core.task_exits import LeaseLost, TaskExit
-from perdure.core.types.declaration import Declaration
-from perdure.core.types.rules import Rules
+from perdure.core.types.declaration import Declaration, Rules
 from perdure.core.validation import StartRequest
 from perdure.effects.call import Call
 from perdure.engine.attempt import Stepper

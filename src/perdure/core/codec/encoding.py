@@ -9,6 +9,7 @@ An extension holds `[module, class, payload, *extras]`. The stock reader ignores
 
 import dataclasses
 import hashlib
+import json
 import re
 import sys
 import unicodedata
@@ -174,6 +175,11 @@ class _Encoder:
 
     def _named(self, code: int, module: str, name: str, *parts: Any) -> ormsgpack.Ext:
         return ormsgpack.Ext(code, ormsgpack.packb([module, name, *map(self._lower, parts)]))
+
+
+def digest(*parts: object) -> str:
+    """Hash JSON values into an effect's key or an interrupt's id. A change would send effects again."""
+    return hashlib.sha256(json.dumps(parts).encode()).hexdigest()[:32]
 
 
 def _is_utf8(text: str) -> bool:

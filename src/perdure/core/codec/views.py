@@ -46,11 +46,8 @@ def _object(code: int, parts: list[Any], typed: bool) -> Any:
     elif name in ("SecretStr", "SecretBytes") and not typed:
         return "**********"
     elif module.startswith("langchain_core.messages") and isinstance(payload, dict):
-        payload = {
-            k: v
-            for k, v in payload.items()
-            if k == "content" or (v and (k != "id" or name == "RemoveMessage"))
-        }
+        hidden = None if name == "RemoveMessage" else "id"
+        payload = {k: v for k, v in payload.items() if k == "content" or (v and k != hidden)}
     if not typed:
         return payload
     return {CLASS: name, **payload} if isinstance(payload, dict) else {CLASS: name, "value": payload}

@@ -1,16 +1,20 @@
-"""What a user declares about an effect, and what its lookup can say."""
+"""What a user declares: an effect, what its lookup can say, and the rules of `perdure.toml`."""
 
 import inspect
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 from perdure.core.errors import Refused
-from perdure.core.types.approval import Approval
+from perdure.core.types.approval import Approval, Authorizer
+from perdure.core.types.limits import Budget, Timers
+from perdure.core.types.status import Notice
 from perdure.core.validation import checked_name
 
 SETTLE_SECONDS = 30
 DEADLINE_SECONDS = 3600
+EVERY_QUESTION = "*"
 
 
 @dataclass(frozen=True)
@@ -81,6 +85,37 @@ class Declaration:
                 f"The {what} of effect {self.name!r} cannot be made from its arguments "
                 f"({', '.join(arguments)}): {error!r}."
             ) from None
+
+
+@dataclass(frozen=True)
+class Agent:
+    """A node or a subgraph, with all that runs in it. A list that is None allows everything."""
+
+    budget: Budget | None = None
+    effects: Collection[str] | None = None
+    store: Sequence[tuple[str, ...]] | None = None
+
+
+@dataclass(frozen=True)
+class Rules:
+    nodes: Mapping[str, Declaration] = field(default_factory=dict)
+    tools: Mapping[str, Declaration] = field(default_factory=dict)
+    agents: Mapping[str, Agent] = field(default_factory=dict)
+    timers: Mapping[str, Timers] = field(default_factory=dict)
+    budget: Budget | None = None
+    deadline: float | None = None
+    prices: Mapping[str, tuple[float, float]] = field(default_factory=dict)
+    """By the start of a model's name: the price of a million tokens in, and out."""
+    credentials: Mapping[str, str] = field(default_factory=dict, repr=False)
+    authorizer: Authorizer | None = None
+    notify: Callable[[Notice], Any] | None = None
+    stream: bool = True
+    """Whether chat models are asked to stream."""
+    mode: str | None = None
+    """None leaves it to PERDURE_MODE."""
+    file: Path | None = None
+    own: frozenset[tuple[str, str]] = frozenset()
+    """The kinds and names that are listed under this graph, and not for all graphs."""
 
 
 def _takes_an_argument(function: Any) -> bool:

@@ -15,7 +15,7 @@ from langchain_core.utils.pydantic import get_fields
 from langgraph.pregel import Pregel
 from pydantic import BaseModel, ValidationError
 
-from perdure.core.codec.digest import digest
+from perdure.core.codec.encoding import digest
 from perdure.core.errors import Rejected
 from perdure.core.text import readable
 from perdure.core.types.declaration import Declaration

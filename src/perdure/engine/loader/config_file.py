@@ -15,9 +15,15 @@ from perdure.core.errors import Refused
 from perdure.core.text import brief
 from perdure.core.toml import Table, read_toml
 from perdure.core.types.approval import Approval
-from perdure.core.types.declaration import DEADLINE_SECONDS, SETTLE_SECONDS, Declaration
+from perdure.core.types.declaration import (
+    DEADLINE_SECONDS,
+    EVERY_QUESTION,
+    SETTLE_SECONDS,
+    Agent,
+    Declaration,
+    Rules,
+)
 from perdure.core.types.limits import Budget, Timers, read_as
-from perdure.core.types.rules import EVERY_QUESTION, Agent, Rules
 from perdure.effects import registry
 from perdure.engine.loader.targets import load_reference
 
@@ -90,8 +96,6 @@ class _Protection(Table):
 
 
 class _Agent(Table):
-    """An `[agents.NAME]` table."""
-
     budget: _Budget = None
     effects: list[str] | None = None
     store: list[str | list[str]] | None = None

@@ -16,8 +16,8 @@ from langgraph.store.base import BaseStore
 from langgraph.store.memory import InMemoryStore
 
 from perdure.core.errors import Refused
+from perdure.core.types.declaration import Rules
 from perdure.core.types.graph_version import GraphVersion
-from perdure.core.types.rules import Rules
 from perdure.core.types.shape import Shape
 from perdure.core.validation import Options, checked_name
 from perdure.engine.langchain.tools import names_in

@@ -18,8 +18,7 @@ from langgraph.pregel._loop import PregelLoop
 from langgraph.pregel._messages import ensure_message_ids
 from langgraph.pregel._task_status import read_task_statuses
 
-from perdure.core.codec.digest import digest
-from perdure.core.codec.encoding import fingerprint
+from perdure.core.codec.encoding import digest, fingerprint
 from perdure.engine.pregel.reports import Edit, Writes
 from perdure.storage.langgraph.checkpoints import Checkpoints
 

@@ -9,11 +9,10 @@ from langgraph._internal._runnable import RunnableSeq
 from langgraph.types import _interrupt_id
 
 from perdure.core import renames
-from perdure.core.codec.digest import digest
+from perdure.core.codec.encoding import digest
 from perdure.engine.langchain.tools import ProtectedNode
 from perdure.engine.pregel.loop_classes import NestedAsync, NestedSync
-from perdure.engine.pregel.reports import CALL_SITE, Answers, Place, chosen_id, current
-from perdure.engine.pregel.saved_answers import SavedAnswers
+from perdure.engine.pregel.reports import CALL_SITE, Answers, Place, SavedAnswers, chosen_id, current
 from perdure.engine.pregel.scopes import Scoped
 
 

@@ -28,8 +28,7 @@ from perdure.core.interrupts import InterruptKind
 from perdure.engine.pregel import edits
 from perdure.engine.pregel.helpers import coerce_context, untracked_fields
 from perdure.engine.pregel.loop_classes import LAST_STEP, Root, mark_edited
-from perdure.engine.pregel.reports import Answers, Edit, Pause, TaskReport, Writes, current
-from perdure.engine.pregel.saved_answers import SavedAnswers
+from perdure.engine.pregel.reports import Answers, Edit, Pause, SavedAnswers, TaskReport, Writes, current
 from perdure.engine.pregel.scopes import BubblingExit
 from perdure.storage.langgraph.checkpoints import Checkpoints
 from perdure.tasks.context import AttemptInfo, drain

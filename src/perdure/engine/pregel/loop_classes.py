@@ -16,9 +16,8 @@ from langgraph.pregel._task_status import CONTROL_WRITES
 from langgraph.types import Command, _interrupt_id
 
 from perdure.core import renames
-from perdure.core.codec.digest import digest
+from perdure.core.codec.encoding import digest
 from perdure.core.interrupts import InterruptKind
-from perdure.core.renames import Renames
 from perdure.core.task_exits import Blocked
 from perdure.core.text import printable
 from perdure.engine.pregel import edits, fit, renamed_nodes
@@ -47,7 +46,7 @@ class _Watched(PregelLoop):
     _restore_names: Callable[[], None] | None = None
     _amended: frozenset[str] = frozenset()
 
-    def adopt_renames(self, history: Renames) -> None:
+    def adopt_renames(self, history: renames.Renames) -> None:
         if history:
             self.names_now = renames.to_now(history, self.nodes)
             self._restore_names = renamed_nodes.adopt(self, history)
@@ -221,7 +220,7 @@ class Nested(_Watched):
             raise exc_value.exit  # on its way back into a user's code, which must not catch it
         return suppress_it
 
-    def _require_nodes(self, history: Renames) -> None:
+    def _require_nodes(self, history: renames.Renames) -> None:
         """Block if nodes are gone from a subgraph that a node calls out of sight of the graph version."""
         held = fit.contents(self.checkpoint, self.checkpoint_pending_writes)
         if gone := fit.gone(held, self.nodes, self.channels, renames.to_now(history, self.nodes)):

@@ -15,10 +15,9 @@ from langgraph.pregel._loop import PregelLoop
 from langgraph.types import Send
 
 from perdure.core import renames
-from perdure.core.renames import Renames
 
 
-def adopt(loop: PregelLoop, history: Renames) -> Callable[[], None]:
+def adopt(loop: PregelLoop, history: renames.Renames) -> Callable[[], None]:
     """Give the loop's due nodes their old names. Return what to call once the step has been applied."""
     nodes, channels = dict(loop.nodes), cast(dict[str, BaseChannel[Any, Any, Any]], loop.channels)
     real_nodes, real_channels = loop.nodes, set(channels)

@@ -15,7 +15,6 @@ from perdure.storage.database import Session
 from perdure.storage.langgraph.checkpoints import Checkpoints
 from perdure.storage.tables import interrupts
 from perdure.storage.tables import runs as run_table
-from perdure.storage.tables.interrupts import StepInterrupts
 from perdure.storage.tables.leases import Token
 from perdure.tasks.context import AttemptInfo
 
@@ -32,7 +31,7 @@ class Snapshot:
     saved: CheckpointTuple | None
     input: Any
     """The run's input, if no checkpoint has it yet."""
-    interrupts: StepInterrupts
+    interrupts: interrupts.StepInterrupts
     updates: Updates
 
     @property
@@ -47,7 +46,7 @@ def read_snapshot(session: Session, attempt: AttemptInfo) -> Snapshot:
     if saved is None or run_of(saved) < thread.run.number:
         input = run_table.read_input(session, thread.id, thread.run.number)
         updates = Updates.read(session, thread.id, "")
-        return Snapshot(checkpoints, options, saved, input, StepInterrupts(), updates)
+        return Snapshot(checkpoints, options, saved, input, interrupts.StepInterrupts(), updates)
     at = saved.checkpoint["id"]
     raised, updates = interrupts.at_checkpoint(session, thread.id, at), Updates.read(session, thread.id, at)
     return Snapshot(checkpoints, options, saved, None, raised, updates)

@@ -19,7 +19,7 @@ from perdure.engine.pregel.inputs import Graph, describe
 from perdure.engine.pregel.loop_classes import mark_edited, run_of
 from perdure.storage.database import Database, Session
 from perdure.storage.langgraph.checkpoints import Checkpoints, require_storable
-from perdure.storage.tables import interrupts, journal, threads, versions
+from perdure.storage.tables import catalogue, interrupts, journal, threads
 from perdure.threads import transitions
 
 
@@ -34,7 +34,9 @@ def adopt(
     """Record that `new` runs the thread from here on. Raises `Blocked` if it cannot."""
     if thread.code.version != new.version:
         if saved:
-            old = versions.load(session, thread.code.version) or new  # a fork's may be of any version
+            old = (
+                catalogue.load_version(session, thread.code.version) or new
+            )  # a fork's may be of any version
             moves_on = run_of(saved) < thread.run.number
             fit = FitCheck(old, new, thread.code.renames).of_thread(session, saver, saved, moves_on=moves_on)
             if fit.breaks:
@@ -43,7 +45,7 @@ def adopt(
             if thread.code.version:
                 once = old.version + new.version
                 journal.note(session, thread.id, "upgraded", new.version, detail, once=once)
-        versions.save(session, new)
+        catalogue.save_version(session, new)
         # A migration may have added renames since the thread was claimed.
         code = threads.get(session, thread.id).code if saved else thread.code
         threads.save_code(session, thread.id, GraphCode(new.version, source or code.source, code.renames))
@@ -99,7 +101,9 @@ class Upgrade:
         return self._finding("migrated", detail)
 
     def _load(self) -> tuple[GraphVersion | None, CheckpointTuple | None]:
-        old = self.database.read_sync(lambda session: versions.load(session, self.thread.code.version))
+        old = self.database.read_sync(
+            lambda session: catalogue.load_version(session, self.thread.code.version)
+        )
         if old is None and not self.thread.info.forked_at:
             return None, None
         latest = Checkpoints(self.database).get_tuple({"configurable": {"thread_id": self.thread.id}})
@@ -173,7 +177,7 @@ class Upgrade:
             if migration.answers != "compare":
                 stamp = interrupts.TRUSTED if migration.answers == "keep" else interrupts.STALE
                 interrupts.stamp(session, thread.id, at, stamp)
-            versions.save(session, self.new)
+            catalogue.save_version(session, self.new)
             code = GraphCode(self.new.version, self.source or now.code.source, history)
             threads.save_code(session, thread.id, code)
             if after is not saved or migration.rename_nodes:

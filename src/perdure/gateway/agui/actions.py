@@ -7,7 +7,7 @@ from functools import partial
 from ag_ui.core import ResumeEntry, RunAgentInput
 
 from perdure.control import agui_runs, lists, reads
-from perdure.core.codec.digest import digest
+from perdure.core.codec.encoding import digest
 from perdure.core.errors import Invalid, Refused, Unknown
 from perdure.core.interrupts import InterruptKind
 from perdure.core.lifecycle import Stage

@@ -6,7 +6,7 @@ from typing import Any
 
 from ag_ui.core import RunAgentInput
 
-from perdure.core.codec.digest import digest
+from perdure.core.codec.encoding import digest
 from perdure.core.text import brief
 from perdure.core.types.agui import AguiRun, LogEnd
 from perdure.core.types.graph_version import GraphVersion

@@ -9,7 +9,6 @@ from perdure.core.errors import Invalid
 from perdure.core.types.lists import Graph, Item, Summary
 from perdure.core.types.status import Pruned, State
 from perdure.gateway.auth import callers
-from perdure.gateway.auth.callers import Caller
 from perdure.gateway.context import Anyone, Operator
 from perdure.gateway.replies import reply
 from perdure.gateway.rest import bodies
@@ -18,7 +17,7 @@ from perdure.gateway.rest.bodies import CountedPage, Cursor, Limit, Page, as_cur
 router = APIRouter(tags=["lists"])
 
 
-@router.get("/me", response_model=Caller)
+@router.get("/me", response_model=callers.Caller)
 async def who_am_i(access: Anyone) -> Response:
     return reply(access.caller)
 

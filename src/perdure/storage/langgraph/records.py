@@ -59,11 +59,7 @@ class StoredCheckpoint(Stored):
 
     @property
     def size(self) -> int:
-        return (
-            len(self.frame)
-            + sum(map(len, self.values.values()))
-            + sum(len(each.value) for each in self.writes)
-        )
+        return sum(map(len, [self.frame, *self.values.values(), *(each.value for each in self.writes)]))
 
 
 def read(session: Session, thread_id: str) -> list[StoredCheckpoint]:

@@ -20,8 +20,6 @@ class VerdictKind(StrEnum):
 
 @dataclass(frozen=True)
 class Verdict:
-    """What was decided about an answer."""
-
     interrupt_id: str
     kind: VerdictKind
     reason: str | None = None
@@ -35,8 +33,6 @@ class Verdict:
 
 @dataclass(frozen=True)
 class Answer:
-    """A stored answer."""
-
     id: str
     interrupt_id: str
     encoded: bytes

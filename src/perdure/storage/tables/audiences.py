@@ -4,7 +4,7 @@ import unicodedata
 from collections.abc import Collection, Mapping
 from typing import Any
 
-from perdure.core.codec.digest import digest
+from perdure.core.codec.encoding import digest
 
 
 def person(name: str) -> str:

@@ -1,10 +1,11 @@
-"""`perdure_graphs`: the graphs that workers have served on each task queue."""
+"""`perdure_graphs` and `perdure_versions`: the graphs that workers have served, and their versions."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
 
 from perdure.core.errors import Refused
 from perdure.core.text import brief
+from perdure.core.types.graph_version import GraphVersion
 from perdure.core.types.shape import Shape
 from perdure.storage.database import Row, Session
 
@@ -39,6 +40,15 @@ def look_up(session: Session, task_queue: str, name: str) -> Listing | None:
 def every(session: Session, task_queue: str) -> list[Listing]:
     sql = "SELECT * FROM perdure_graphs WHERE task_queue = ? ORDER BY name"
     return [_listing(row) for row in session.rows(sql, [task_queue])]
+
+
+def save_version(session: Session, graph: GraphVersion) -> None:
+    session.put("perdure_versions", version=graph.version, outline_json=graph.model_dump_json())
+
+
+def load_version(session: Session, version: str | None) -> GraphVersion | None:
+    stored = session.value("SELECT outline_json FROM perdure_versions WHERE version = ?", [version or ""])
+    return GraphVersion.model_validate_json(stored) if stored else None
 
 
 def _listing(row: Row) -> Listing:

@@ -5,7 +5,6 @@ from perdure.storage.tables import ledger
 
 
 def threads_by_state(session: Session) -> dict[tuple[str, str], int]:
-    """Count threads by graph and state."""
     sql = "SELECT graph, state, count(*) AS n FROM perdure_threads GROUP BY graph, state"
     return {(row["graph"], row["state"]): row["n"] for row in session.rows(sql)}
 

@@ -3,10 +3,9 @@
 import time
 from collections.abc import Sequence
 
-from perdure.core.codec.digest import digest
+from perdure.core.codec.encoding import digest
 from perdure.storage.database import Private, Session
 from perdure.storage.tables import ledger
-from perdure.storage.tables.ledger import EffectRecord
 
 _UNCLAIMED = "inherited by "
 """With the fork's id, the `place` of a copy that no call has taken yet."""
@@ -14,14 +13,12 @@ _UNCLAIMED = "inherited by "
 
 def copy(session: Session, source_id: str, fork_id: str, effect_ids: Sequence[str]) -> None:
     """Copy effect records to a fork. It did not send them, so it never compensates them."""
+    note = f"Done by thread {source_id}, whose receipt this fork reuses."
     for effect_id in effect_ids:
         row = session.rows("SELECT * FROM perdure_effects WHERE id = ?", [effect_id])[0]
         id = digest(fork_id, effect_id)
         row |= {"id": id, "place": _UNCLAIMED + fork_id, "sends": 0, "tool_call": None}
-        row |= {
-            "note": f"Done by thread {source_id}, whose receipt this fork reuses.",
-            "created_at": time.time(),
-        }
+        row |= {"note": note, "created_at": time.time()}
         private = ("arguments", "arguments_json", "note", "receipt", "receipt_json")
         session.put("perdure_effects", **row | {name: Private(row[name]) for name in private})
         ledger.use(session, fork_id, id, "")
@@ -36,7 +33,7 @@ def take_copy(
     ordinal: int,
     node: str,
     tasks: str,
-) -> list[EffectRecord]:
+) -> list[ledger.EffectRecord]:
     """Give a call the copy with its arguments, or else one from the same node, which will conflict."""
     sql = (
         "SELECT id FROM perdure_effects WHERE name = ? AND (place = ? AND ordinal = ? "

@@ -1,4 +1,4 @@
-"""`perdure_threads`, and `perdure_runs`, which lists each thread's workflow runs.
+"""`perdure_threads`, with each thread's workflow runs and the digests of its metadata, to find it by.
 
 Locking a thread's row orders every change to its lifecycle, interrupts, requests and events.
 """
@@ -8,7 +8,9 @@ import time
 from collections.abc import Mapping
 from typing import Any
 
+from perdure.core.codec import views
 from perdure.core.codec.decoding import decode
+from perdure.core.codec.encoding import digest
 from perdure.core.errors import Unknown
 from perdure.core.lifecycle import Blocker, Lifecycle, Stage, Stop
 from perdure.core.messages import Execution
@@ -17,7 +19,6 @@ from perdure.core.types.limits import Timers
 from perdure.core.types.status import ENDED, State
 from perdure.core.types.thread import GraphCode, Run, ThreadInfo, ThreadRecord
 from perdure.storage.database import Lazy, Private, Row, Session
-from perdure.storage.tables import labels
 
 HAS_ENDED = f"state IN ({', '.join(repr(state.value) for state in sorted(ENDED))})"
 _INFO = tuple(ThreadInfo.__annotations__)
@@ -69,7 +70,7 @@ def newest(
     values: list[Any] = [value for value in filters.values() if value is not None]
     for name, value in (metadata or {}).items():
         where.append("id IN (SELECT thread_id FROM perdure_labels WHERE label = ?)")
-        values.append(labels.label(name, jsonable(value)))
+        values.append(_label(name, jsonable(value)))
     if before:
         where.append("created_at <= ? AND (created_at < ? OR id > ?)")
         values += [before[0], *before]
@@ -109,7 +110,7 @@ def read_metadata(session: Session, thread_id: str) -> dict[str, Any]:
     """Return the metadata of the thread's config. Without labels it has none, and no options are read."""
     labelled = "EXISTS (SELECT 1 FROM perdure_labels WHERE thread_id = t.id)"
     options = session.value(f"SELECT options FROM perdure_threads t WHERE id = ? AND {labelled}", [thread_id])
-    return labels.metadata(options) if options else {}
+    return metadata_in(options) if options else {}
 
 
 def insert(session: Session, thread: ThreadRecord, options: bytes, timers: bytes | None) -> bool:
@@ -145,6 +146,22 @@ def note_workflow_run(session: Session, thread_id: str, run_id: str) -> None:
 def workflow_runs(session: Session, thread_id: str) -> set[str]:
     rows = session.rows("SELECT run_id FROM perdure_runs WHERE thread_id = ?", [thread_id])
     return {row["run_id"] for row in rows}
+
+
+def _label(name: str, value: Any) -> str:
+    """Digest one entry. The number 7 and the text "7" match, as a filter in a URL cannot tell them apart."""
+    return digest(name, value if isinstance(value, str) else json.dumps(value, sort_keys=True))
+
+
+def metadata_in(options: bytes) -> dict[str, Any]:
+    """Return the metadata in a thread's stored options, as JSON data."""
+    shown = views.shown(options)
+    return dict(shown[1].get("metadata") or {}) if isinstance(shown, list) else {}
+
+
+def attach_labels(session: Session, thread_id: str, entries: Mapping[str, Any]) -> None:
+    for name, value in entries.items():
+        session.put("perdure_labels", label=_label(name, value), thread_id=thread_id)
 
 
 def _ids(session: Session, where: str, *values: Any) -> list[str]:
