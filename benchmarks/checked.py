@@ -1,7 +1,11 @@
 """Each workload, run once through `run(graph, input)`, with its result checked."""
 
-from benchmarks.rig import require
 from benchmarks.workloads import STEPS, text
+
+
+def require(is_right, problem):
+    if not is_right:
+        raise SystemExit(f"Wrong result: {problem}")
 
 
 def said(result):

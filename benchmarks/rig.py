@@ -28,11 +28,6 @@ def rig(*, sqlite=False, **variables):
             yield shell, postgres
 
 
-def require(is_right, problem):
-    if not is_right:
-        raise SystemExit(f"Wrong result: {problem}")
-
-
 def p95(values):
     return statistics.quantiles(values, n=20)[-1]
 

@@ -20,7 +20,8 @@ from langchain_core.messages import AIMessageChunk
 from langchain_core.outputs import ChatGenerationChunk
 from langgraph.graph import START, MessagesState, StateGraph
 
-from benchmarks.rig import p95, require, rig, verdict
+from benchmarks.checked import require
+from benchmarks.rig import p95, rig, verdict
 from tests.support.gateway import frames
 from tests.support.graphs import until
 

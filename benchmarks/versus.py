@@ -18,9 +18,7 @@ from contextlib import AsyncExitStack, ExitStack
 
 import perdure
 from benchmarks import workloads
-from benchmarks.checked import ask, count, fan, talk
-from benchmarks.rig import require, rig
-from tests.support.shell import ROOT
+from benchmarks.checked import ask, count, fan, require, talk
 
 GRAPHS = {name: getattr(workloads, name) for name in ("loop", "growing", "fan_out", "agent", "question")}
 
@@ -90,6 +88,8 @@ def race(name, sides, rounds):
 
 
 def main():
+    from benchmarks.rig import ROOT, rig  # it imports private names that the other side may lack
+
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("commit")
     parser.add_argument("workloads", nargs="*", default=[*WORKLOADS], help=", ".join(WORKLOADS))

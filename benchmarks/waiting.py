@@ -23,7 +23,8 @@ from temporalio.testing import WorkflowEnvironment
 from typing_extensions import TypedDict
 
 import perdure
-from benchmarks.rig import p95, require, rig, verdict
+from benchmarks.checked import require
+from benchmarks.rig import p95, rig, verdict
 
 AT_ONCE, ANSWERS, IDLE_SECONDS, TOKEN = 16, 200, 20, "the-benchmarks-own-token"
 
