@@ -79,8 +79,8 @@ def _tables(session: Session, database: Database, settings: Settings) -> tuple[l
         checks.append(Check("Migrations", "ok", f"All {known} applied."))
     if key := session.has_table("perdure_facts") and facts.get(session, "key"):
         is_held = key in cipher_for(settings.encryption_key).key_ids
-        told = "This process has the key." if is_held else str(missing_key(key))
-        checks.append(Check("Encryption", "ok" if is_held else "failed", told))
+        detail = "This process has the key." if is_held else str(missing_key(key))
+        checks.append(Check("Encryption", "ok" if is_held else "failed", detail))
     return checks, [each.name for each in catalogue.every(session, settings.task_queue)] if applied else []
 
 

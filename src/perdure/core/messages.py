@@ -194,7 +194,7 @@ class Decided(Message):
     refused: str | None = None
     """Why. A signal has no reply, so this is where a sender with only Temporal's CLI can read it."""
     stop: bool = False
-    """The thread has been told to stop. Running activities see that for themselves."""
+    """The thread has been asked to stop. Running activities see that for themselves."""
     wake: bool = False
     """Something has changed that a suspended thread should plan again for."""
     agenda: Agenda = Agenda()

@@ -27,7 +27,7 @@ def read_toml(file: Path, model: type[T]) -> T:
     except ValidationError as error:
         problem = error.errors()[0]
         is_unknown = problem["type"] == "extra_forbidden"
-        told = "no such setting" if is_unknown else problem["msg"].removeprefix("Value error, ")
+        detail = "no such setting" if is_unknown else problem["msg"].removeprefix("Value error, ")
         raise Refused(
-            f"{file} is not valid at {brief('.'.join(map(str, problem['loc'])))}: {told}."
+            f"{file} is not valid at {brief('.'.join(map(str, problem['loc'])))}: {detail}."
         ) from None

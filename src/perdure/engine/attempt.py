@@ -48,7 +48,7 @@ class UnknownThread(PerdureError):
 
 
 class StopPoller:
-    """Knows which threads have been told to stop. One query serves all of a worker's attempts.
+    """Knows which threads have been asked to stop. One query serves all of a worker's attempts.
 
     Temporal could cancel the activities, but only in reply to a heartbeat, and each of those is a write.
     """
@@ -193,7 +193,7 @@ class Stepper:
         return HALTED
 
     async def _must_stop(self, attempt: AttemptInfo) -> bool:
-        """Whether the thread has been told to stop, or its running tasks have spent a budget of seconds."""
+        """Whether the thread has been asked to stop, or its running tasks have spent a budget of seconds."""
         meter = attempt.results.meter
         if not attempt.thread.lifecycle.stopping and await self.stop_poller.is_stopping(attempt.thread.id):
             return True

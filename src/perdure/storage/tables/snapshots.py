@@ -25,10 +25,12 @@ def at(session: Session, thread_id: str, number: int) -> dict[str, Any]:
 def restate(session: Session, thread_id: str, state_json: str) -> None:
     """Make the log add up to this, as after an edit, a fork or a migration. The caller holds the row lock."""
     state_json, head = redact_json(state_json), events.head(session, thread_id)
-    told, actual = at(session, thread_id, head), json.loads(state_json)
-    changes: list[FieldChange] = [{"field": name} for name in told if name not in actual]
+    logged, actual = at(session, thread_id, head), json.loads(state_json)
+    changes: list[FieldChange] = [{"field": name} for name in logged if name not in actual]
     changes += [
-        between(name, told.get(name), value) for name, value in actual.items() if _differs(told, name, value)
+        between(name, logged.get(name), value)
+        for name, value in actual.items()
+        if _differs(logged, name, value)
     ]
     if changes:
         events.add(session, thread_id, events.STATE, checkpoint=None, changes=changes)
@@ -36,7 +38,7 @@ def restate(session: Session, thread_id: str, state_json: str) -> None:
     session.upsert("perdure_snapshots", {"thread_id": thread_id}, **columns)
 
 
-def _differs(told: Mapping[str, Any], name: str, value: Any) -> bool:
-    if name not in told or told[name] != value:
+def _differs(logged: Mapping[str, Any], name: str, value: Any) -> bool:
+    if name not in logged or logged[name] != value:
         return True
-    return not isinstance(value, list) and to_json(told[name]) != to_json(value)  # to Python, True is 1
+    return not isinstance(value, list) and to_json(logged[name]) != to_json(value)  # to Python, True is 1
