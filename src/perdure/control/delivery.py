@@ -93,7 +93,6 @@ async def request(
         await reconciler.reconcile(backend, before)
 
     def store(session: Session) -> Request | None:
-        threads.get(session, thread_id, lock=True)
         request_table.insert(session, thread_id, new)
         if may_reopen and body.get("if_busy") != "interrupt":  # the workflow finds a queued run by itself
             return requests.decide(session, thread_id, new.id, launch=number)
