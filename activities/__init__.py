@@ -8,5 +8,4 @@ from perdure.activities.tasks import GraphTasks
 
 __all__ = ["Bookkeeping", "Deciding", "GraphTasks", "Judging", "Notifying", "Pruning"]
 
-Judging = Deciding
-"""The released name of `Deciding`."""
+Judging = Deciding  # its released name

@@ -95,6 +95,5 @@ async def _start(backend: Backend, thread: ThreadRecord, policy: WorkflowIDConfl
 
 
 def _unavailable(action: str, error: RPCError) -> Unavailable:
-    return Unavailable(
-        f"Temporal did not {action}: {brief(error.message)}. Check the server, then try again."
-    )
+    cause = brief(error.message)
+    return Unavailable(f"Temporal did not {action}: {cause}. Check the server, then try again.")

@@ -146,8 +146,6 @@ Condition = Callable[[Lifecycle], object]
 
 @dataclass(frozen=True)
 class Rule:
-    """One row of the table."""
-
     when: Condition
     sets: Mapping[str, Any] = field(default_factory=dict)
     """Fields of `Lifecycle`. A function is given the lifecycle and the detail."""

@@ -33,9 +33,8 @@ def _move_later_runs(session: Session) -> None:
         "JOIN perdure_threads t ON t.id = o.thread_id WHERE o.kind = 'send' AND o.stage IS NOT NULL"
     ):
         where = {"thread_id": each["thread_id"], "id": each["id"]}
-        body = session.value(
-            "SELECT body FROM perdure_orders WHERE thread_id = ? AND id = ?", [*where.values()]
-        )
+        sql = "SELECT body FROM perdure_orders WHERE thread_id = ? AND id = ?"
+        body = session.value(sql, [*where.values()])
         session.insert(
             "perdure_thread_runs",
             **{name: each[name] for name in ("thread_id", "number", "graph")},

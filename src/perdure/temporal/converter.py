@@ -27,9 +27,8 @@ class _Json(EncodingPayloadConverter):
         return "json/plain"
 
     def to_payload(self, value: Any) -> Payload:
-        text = (
-            value.model_dump_json(exclude_defaults=True) if isinstance(value, Message) else json.dumps(value)
-        )
+        is_ours = isinstance(value, Message)
+        text = value.model_dump_json(exclude_defaults=True) if is_ours else json.dumps(value)
         return Payload(metadata={"encoding": b"json/plain"}, data=text.encode())
 
     def from_payload(self, payload: Payload, type_hint: type | None = None) -> Any:

@@ -51,9 +51,8 @@ def _from_conda_forge(scratch: Path) -> Path | None:
     if micromamba := shutil.which("micromamba"):
         prefix = scratch / "conda"
         command = [micromamba, "create", "-qy", "-p", str(prefix), "--override-channels", "-c", "conda-forge"]
-        done = subprocess.run(
-            [*command, "temporalio-cli"], capture_output=True, stdin=subprocess.DEVNULL, check=False
-        )
+        command.append("temporalio-cli")
+        done = subprocess.run(command, capture_output=True, stdin=subprocess.DEVNULL, check=False)
         if done.returncode == 0:
             return prefix / "bin" / "temporal"
     return None

@@ -67,10 +67,8 @@ class Fork:
         request = StartRequest(id, source.run.graph, {}, options.context, options.config, by, timers=timers)
         request.fingerprint = fingerprint([source.id, self._at, values, effects])
         top = next(each for each in reversed(self._kept) if not each.namespace)
-        origin = source, self._at, top.metadata.get(TURN, 1)
-        fork = runs.register(
-            session, request, source.info.task_queue, execution, Stage.REGISTERED, fork=origin
-        )
+        origin, queue = (source, self._at, top.metadata.get(TURN, 1)), source.info.task_queue
+        fork = runs.register(session, request, queue, execution, Stage.REGISTERED, fork=origin)
         if not existed:
             rows.copy(session, source.id, id, self._at, {each.id for each in self._kept} - self._closed)
             for agent, account in budgets.accounts(session, source.id).items():

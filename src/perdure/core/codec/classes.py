@@ -20,10 +20,10 @@ _SLOTTED_RECORDS = {
 
 def name_of(cls: type) -> tuple[str, str]:
     """Return the module and the name that a stored value of this class carries."""
-    name = STORED_AS.get(cls.__module__, cls.__module__), cls.__qualname__
-    if getattr(sys.modules.get(name[0]), name[1], None) is not cls:
-        _unimportable[name] = cls
-    return name
+    module, name = cls.__module__, cls.__qualname__
+    if getattr(sys.modules.get(module), name, None) is not cls:
+        _unimportable[module, name] = cls
+    return (STORED_AS[module] if module in STORED_AS else module), name  # noqa: SIM401 (`get` is slower)
 
 
 def find(module: str, name: str) -> type:

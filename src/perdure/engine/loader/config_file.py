@@ -127,8 +127,6 @@ class _Graph(Table):
 
 
 class _File(_Graph):
-    """The whole of perdure.toml."""
-
     authorizer: str | None = None
     notify: str | None = None
     prices: dict[str, _Price] = {}

@@ -39,9 +39,8 @@ def take_copy(
         "SELECT id FROM perdure_effects WHERE name = ? AND (place = ? AND ordinal = ? "
         "OR place = ? AND (fingerprint = ? OR node = ?)) ORDER BY place <> ?, fingerprint <> ?, created_at"
     )
-    id = session.value(
-        sql, [name, place, ordinal, _UNCLAIMED + thread_id, fingerprint, node, place, fingerprint]
-    )
+    unclaimed = _UNCLAIMED + thread_id
+    id = session.value(sql, [name, place, ordinal, unclaimed, fingerprint, node, place, fingerprint])
     if id is None:
         return []
     session.update("perdure_effects", {"id": id}, place=place, ordinal=ordinal)
