@@ -108,7 +108,7 @@ class Stepper:
 
         def claim(session: Session) -> _Claim:
             """For a node it is one round trip to the database, so nothing in it waits for a row."""
-            earlier = lease.claim(session)
+            earlier = lease.claim(session, read_earlier=ahead is not None)
             if work is None:
                 threads.note_workflow_run(session, thread_id, run_id)
                 self._apply_limits(session, threads.get(session, thread_id), clock_lead)

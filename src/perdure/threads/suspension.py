@@ -33,8 +33,7 @@ def suspend(
         trigger, reason = _awaits(open_now)
         interrupts.close_all_but(session, thread.id, awaited)
         untracked.drop(session, thread.id)
-    transitions.apply(session, thread.execution, trigger, reason)
-    after = transitions.require(thread, trigger, reason).lifecycle
+    after = transitions.apply(session, thread.execution, trigger, reason) or life
     return after.state, after.reason, open_now
 
 

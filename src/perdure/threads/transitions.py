@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import Any, assert_never
 
 from perdure.core.errors import Refused
-from perdure.core.lifecycle import Action, Refusal, Transition, Trigger, transition
+from perdure.core.lifecycle import Action, Lifecycle, Refusal, Transition, Trigger, transition
 from perdure.core.messages import Execution
 from perdure.core.text import brief
 from perdure.core.types.status import ENDED, State
@@ -18,15 +18,16 @@ from perdure.storage.tables import timers as timer_table
 
 def apply(
     session: Session, execution: Execution, trigger: Trigger, detail: Any = None, *, launch: int | None = None
-) -> None:
-    """Apply `trigger`, unless another execution has replaced this one. Raises `Refused`.
+) -> Lifecycle | None:
+    """Apply `trigger` and return its result, or None if this execution was replaced. Raises `Refused`.
 
     A trigger that reopens an ended thread needs `launch`: the number of the execution that the caller will
     then launch. Without it, a queued run is left for the open workflow to go on to.
     """
     thread = threads.find(session, execution.thread, lock=True)
-    if thread and thread.execution == execution:
-        _apply(session, thread, trigger, detail, launch)
+    return (
+        _apply(session, thread, trigger, detail, launch) if thread and thread.execution == execution else None
+    )
 
 
 def require(thread: ThreadRecord, trigger: Trigger, detail: Any = None) -> Transition:
@@ -51,7 +52,9 @@ def emit_status(session: Session, thread: ThreadRecord) -> None:
         events.add(session, thread.id, events.STATUS, **status)
 
 
-def _apply(session: Session, thread: ThreadRecord, trigger: Trigger, detail: Any, launch: int | None) -> None:
+def _apply(
+    session: Session, thread: ThreadRecord, trigger: Trigger, detail: Any, launch: int | None
+) -> Lifecycle:
     lifecycle, actions = require(thread, trigger, detail)
     if lifecycle is not thread.lifecycle:
         if thread.lifecycle.has_ended and not lifecycle.has_ended:
@@ -61,6 +64,7 @@ def _apply(session: Session, thread: ThreadRecord, trigger: Trigger, detail: Any
         threads.save_lifecycle(session, thread)
     for action in actions:
         _do(session, thread, action, launch)
+    return lifecycle
 
 
 def _do(session: Session, thread: ThreadRecord, action: Action, launch: int | None) -> None:

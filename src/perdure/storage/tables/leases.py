@@ -39,11 +39,11 @@ class Lease:
     slot: int
     token: Token
 
-    def claim(self, session: Session) -> Lazy[Token | None]:
-        """Take the slot, or raise `LeaseLost`. Returns the highest token that the thread had before."""
+    def claim(self, session: Session, *, read_earlier: bool = False) -> Lazy[Token | None]:
+        """Take the slot, or raise `LeaseLost`. With `read_earlier`, give the highest token before it."""
         self.check(session)
         sql = "SELECT execution, activity, attempt FROM perdure_leases WHERE thread_id = ?"
-        earlier = session.send(sql, [self.thread_id])
+        earlier = session.send(sql, [self.thread_id]) if read_earlier else lambda: []
         key = {"thread_id": self.thread_id, "slot": self.slot}
         session.upsert("perdure_leases", key, **self.token._asdict())
         return lambda: max((Token(**row) for row in earlier()), default=None)
